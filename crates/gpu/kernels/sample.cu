@@ -7,6 +7,14 @@ DEVICE float adjust(float logit, Adjustment by) {
     return __fadd_rn(logit > 0 ? logit / by.repeat : __fmul_rn(logit, by.repeat), by.bias);
 }
 
+// Brings what every block of `sample_groups` reads, since hundreds of small reads would queue for the link.
+// Only an earlier step has read what it writes, so it need not wait first. Grid: draws.
+extern "C" __global__ void __launch_bounds__(128) fetch_draws(const Parameters p) {
+    if (threadIdx.x < sizeof(Draw) / 8) ((u64*)(p.fetched_draws + blockIdx.x))[threadIdx.x] = ((const u64*)(p.draws + blockIdx.x))[threadIdx.x];
+    for (u32 i = blockIdx.x * (SLICES + 1) + threadIdx.x; i < (blockIdx.x + 1) * (SLICES + 1); i += 128) p.fetched_starts[i] = p.slice_starts[i];
+    await_earlier_kernels();
+}
+
 // Grid: slices x draws. A warp takes a group.
 extern "C" __global__ void __launch_bounds__(SLICE_THREADS) sample_groups(const Parameters p) {
     __shared__ Draw draw;
@@ -15,9 +23,9 @@ extern "C" __global__ void __launch_bounds__(SLICE_THREADS) sample_groups(const 
     const u32 t = threadIdx.x, row = blockIdx.y, start = blockIdx.x * SLICE_TOKENS;
     const u32 group = start / GROUP_TOKENS + t / 32, first = group * GROUP_TOKENS + t % 32;
 
-    // What the host wrote crosses the link while the logits are still being computed.
-    fetch_draw(draw, p.draws + row);
-    if (t / 2 == 16) adjusted_range[t % 2] = p.slice_starts[row * (SLICES + 1) + blockIdx.x + t % 2];
+    await_earlier_kernels();
+    load_draw(draw, p.fetched_draws + row);
+    if (t / 2 == 16) adjusted_range[t % 2] = p.fetched_starts[row * (SLICES + 1) + blockIdx.x + t % 2];
     __syncthreads();
     if (t < SLICE_TOKENS / 32) {
         const u32 word = start / 32 + t;
@@ -26,7 +34,6 @@ extern "C" __global__ void __launch_bounds__(SLICE_THREADS) sample_groups(const 
     u32 next = adjusted_range[0] + t;
     Adjustment adjustment = next < adjusted_range[1] ? p.adjustments[next] : Adjustment{};
     __syncthreads();
-    await_earlier_kernels();
 
     u32* const row_keys = p.keys + (u64)row * VOCABULARY;
     float logits[LANE_TOKENS];
@@ -250,7 +257,7 @@ DEVICE u32 choose(const Draw& draw, const u32* keys, const Summary* summaries) {
 // Grid: draws.
 extern "C" __global__ void __launch_bounds__(THREADS) sample_token(const Parameters p) {
     __shared__ Draw draw;
-    fetch_draw(draw, p.draws + blockIdx.x);
+    load_draw(draw, p.fetched_draws + blockIdx.x);
     __syncthreads();
     await_earlier_kernels();
     const u32 token = choose(draw, p.keys + (u64)blockIdx.x * VOCABULARY, p.summaries + blockIdx.x * SLOTS);

@@ -1,4 +1,4 @@
-// What the two sampling kernels share. `sampling.rs` mirrors the structures. Needs VOCABULARY.
+// What the sampling kernels share. `sampling.rs` mirrors the structures. Needs VOCABULARY.
 //
 // `sample_groups` turns each logit into a key, which orders as the adjusted logit does, and sums up each group of
 // tokens. `sample_token` then reads only the groups whose largest key matters.
@@ -37,6 +37,8 @@ struct alignas(16) Summary {
 struct Parameters {
     u32* keys;           // [draws][VOCABULARY], the logits at first
     Summary* summaries;  // [draws][SLOTS]
+    Draw* fetched_draws;  // what `fetch_draws` makes of the next two
+    u32* fetched_starts;
     // In mapped memory:
     const Draw* draws;
     const u32* slice_starts;  // [draws][SLICES + 1], into `adjustments`
@@ -45,9 +47,9 @@ struct Parameters {
     u32* tokens;
 };
 
-// Each read of mapped memory crosses the link, so a block reads its draw once. A barrier must follow.
-DEVICE void fetch_draw(Draw& shared, const Draw* mapped) {
-    if (threadIdx.x < sizeof(Draw) / 8) ((u64*)&shared)[threadIdx.x] = ((const u64*)mapped)[threadIdx.x];
+// A barrier must follow.
+DEVICE void load_draw(Draw& shared, const Draw* from) {
+    if (threadIdx.x < sizeof(Draw) / 8) ((u64*)&shared)[threadIdx.x] = __ldcg((const u64*)from + threadIdx.x);
 }
 
 // Adding zero makes the two zeros equal.

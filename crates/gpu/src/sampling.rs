@@ -42,6 +42,8 @@ struct CardAdjustment {
 struct Parameters {
     keys: u64,
     summaries: u64,
+    fetched_draws: u64,
+    fetched_starts: u64,
     draws: u64,
     slice_starts: u64,
     masks: u64,
@@ -52,9 +54,12 @@ struct Parameters {
 /// Has room for `DECODE_ROWS` draws, each of which may adjust every token.
 pub struct Sampler {
     vocabulary: usize,
+    fetch_draws: Kernel,
     sample_groups: Kernel,
     sample_token: Kernel,
     summaries: DeviceBuffer,
+    /// `draws` and then `slice_starts`.
+    fetched: DeviceBuffer,
     draws: PinnedBuffer,
     slice_starts: PinnedBuffer,
     masks: PinnedBuffer,
@@ -65,21 +70,24 @@ pub struct Sampler {
 impl Sampler {
     pub fn specs(vocabulary: usize) -> Vec<KernelSpec> {
         let spec = |entry| KernelSpec::new("sample.cu", entry).define("VOCABULARY", vocabulary);
-        vec![spec("sample_groups"), spec("sample_token")]
+        vec![spec("sample_groups"), spec("sample_token"), spec("fetch_draws")]
     }
 
     /// `kernels` must hold `specs(vocabulary)`.
     pub fn new(context: &Context, kernels: &Kernels, vocabulary: usize) -> Result<Self, Error> {
         let specs = Self::specs(vocabulary);
         let slots = vocabulary.div_ceil(GROUP_TOKENS).next_multiple_of(TOKEN_THREADS as usize);
+        let start_bytes = 4 * (vocabulary.div_ceil(SLICE_TOKENS) + 1);
         let per_draw = |bytes| PinnedBuffer::new(context, DECODE_ROWS * bytes);
         Ok(Self {
             vocabulary,
             sample_groups: kernels.get(&specs[0]),
             sample_token: kernels.get(&specs[1]),
+            fetch_draws: kernels.get(&specs[2]),
+            fetched: DeviceBuffer::new(context, DECODE_ROWS * (size_of::<CardDraw>() + start_bytes))?,
             summaries: DeviceBuffer::new(context, DECODE_ROWS * slots * SUMMARY_BYTES)?,
             draws: per_draw(size_of::<CardDraw>())?,
-            slice_starts: per_draw(4 * (vocabulary.div_ceil(SLICE_TOKENS) + 1))?,
+            slice_starts: per_draw(start_bytes)?,
             masks: per_draw(4 * vocabulary.div_ceil(32))?,
             adjustments: per_draw(vocabulary * size_of::<CardAdjustment>())?,
             tokens: per_draw(4)?,
@@ -124,6 +132,8 @@ impl Sampler {
         let parameters = Parameters {
             keys: logits,
             summaries: self.summaries.address(),
+            fetched_draws: self.fetched.address(),
+            fetched_starts: self.fetched.address() + self.draws.bytes() as u64,
             draws: self.draws.address(),
             slice_starts: self.slice_starts.address(),
             masks: self.masks.address(),
@@ -132,6 +142,7 @@ impl Sampler {
         };
         let launch = |grid, block| Launch { grid, block, shared_bytes: 0, dependent: true };
         let (slices, draws) = (self.vocabulary.div_ceil(SLICE_TOKENS) as u32, draws as u32);
+        stream.launch(&self.fetch_draws, launch([draws, 1, 1], 128), &parameters)?;
         stream.launch(&self.sample_groups, launch([slices, draws, 1], SLICE_THREADS), &parameters)?;
         stream.launch(&self.sample_token, launch([draws, 1, 1], TOKEN_THREADS), &parameters)
     }
