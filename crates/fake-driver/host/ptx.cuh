@@ -71,6 +71,8 @@ DEVICE u32 floats_to_finite_halves(float low, float high) {
 
 DEVICE void cp_async_16(void* shared, const void* global) { host::copy_start(shared, global); }
 
+DEVICE void cp_async_16_cached(void* shared, const void* global) { cp_async_16(shared, global); }
+
 DEVICE void cp_async_16_if(bool wanted, void* shared, const void* global) {
     if (wanted) cp_async_16(shared, global);
 }

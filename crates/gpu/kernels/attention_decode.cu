@@ -68,7 +68,7 @@ DEVICE int copied_tokens(const AttentionArguments& a, const Work& work, int i) {
 
 DEVICE void fetch(const AttentionArguments& a, const Work& work, Shared& shared, int i, const CachedToken* tokens) {
     if (i < work.tile_count) {
-        fetch_tile<THREADS>(shared.tiles[i % STAGES], copied_tokens(a, work, i), work.end - first_key(a, work, i),
+        fetch_tile<THREADS, true>(shared.tiles[i % STAGES], copied_tokens(a, work, i), work.end - first_key(a, work, i),
                             [=](int slot) { return tokens + slot; });
     }
     copy_commit();

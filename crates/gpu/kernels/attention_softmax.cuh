@@ -42,19 +42,20 @@ template <int THREADS> DEVICE void decode_tile(KeyTile& tile, int stored) {
 
 // Starts to copy a tile's first `stored` tokens from `token_of(slot)`, and clears the slots from `used` on: a weight of
 // zero would not cancel the NaN that a page may hold there. `token_of` is asked about every slot.
-template <int THREADS, typename Source> DEVICE void fetch_tile(KeyTile& tile, int stored, int used, Source token_of) {
+template <int THREADS, bool MAY_BE_IN_RAM = false, typename Source>
+DEVICE void fetch_tile(KeyTile& tile, int stored, int used, Source token_of) {
     constexpr int ROW_PIECES = HEAD_SIZE / 8, ROWS_AT_ONCE = THREADS / ROW_PIECES;
     static_assert(TILE_KEYS % ROWS_AT_ONCE == 0, "every thread copies as many pieces");
     int column = threadIdx.x % ROW_PIECES * 8, first_slot = threadIdx.x / ROW_PIECES;
 #if KV_BITS == 16
-    copy_pieces_async<2 * TILE_KEYS / ROWS_AT_ONCE>([&](int i) {
+    copy_pieces_async<2 * TILE_KEYS / ROWS_AT_ONCE, MAY_BE_IN_RAM>([&](int i) {
         int slot = first_slot + i / 2 * ROWS_AT_ONCE;
         u16* to = i % 2 ? tile.values[slot] : tile.keys[slot];
         return Piece{to + column, token_of(slot)->heads[i % 2] + column, slot < stored};
     });
 #else
     using Own = OwnBlocks<THREADS>;
-    copy_pieces_async<Own::ROUNDS * (CODE_PIECES + 1)>([&](int i) {
+    copy_pieces_async<Own::ROUNDS * (CODE_PIECES + 1), MAY_BE_IN_RAM>([&](int i) {
         int slot = Own::slot(i / (CODE_PIECES + 1)), number = i % (CODE_PIECES + 1);
         bool wanted = slot < min(stored, TILE_KEYS);
         if (Own::SLOTS_AT_ONCE > TILE_KEYS) slot %= TILE_KEYS;

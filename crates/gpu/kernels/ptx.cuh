@@ -105,6 +105,12 @@ DEVICE void cp_async_16(void* shared, const void* global) {
         :: "r"((u32)__cvta_generic_to_shared(shared)), "l"(global) : "memory");
 }
 
+// Through the multiprocessor's own cache, which asks for whole lines wherever they go in shared memory.
+DEVICE void cp_async_16_cached(void* shared, const void* global) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 16;"
+        :: "r"((u32)__cvta_generic_to_shared(shared)), "l"(global) : "memory");
+}
+
 // A branch around the copy would make the compiler form both addresses anew inside it.
 DEVICE void cp_async_16_if(bool wanted, void* shared, const void* global) {
     asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, %2, 0; @wanted cp.async.cg.shared.global [%0], [%1], 16; }"

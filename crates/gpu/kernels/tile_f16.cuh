@@ -198,11 +198,14 @@ struct Piece {
 
 // Starts to copy `piece(0)` to `piece(N - 1)`. Where copies pass through registers, all are loaded before one is
 // stored: the compiler would not move a load above a store, and each would wait for memory in turn.
-template <int N, typename Pieces> DEVICE void copy_pieces_async(Pieces piece) {
+// WHOLE_LINES is for pieces that may lie in RAM: into padded rows they would else cross the link at half its speed.
+template <int N, bool WHOLE_LINES = false, typename Pieces> DEVICE void copy_pieces_async(Pieces piece) {
 #if __CUDA_ARCH__ >= 800
 #pragma unroll
     for (int i = 0; i < N; i++) {
-        if (Piece next = piece(i); next.wanted) copy_async(next.to, next.from);
+        const Piece next = piece(i);
+        if (next.wanted && WHOLE_LINES) ptx::cp_async_16_cached(next.to, next.from);
+        else if (next.wanted) copy_async(next.to, next.from);
     }
 #elif defined(__HIP__)
     Copies<N> copies;
