@@ -124,11 +124,21 @@ impl Policy {
             _ if self.speculation.drafts.is_some() => MAX_DRAFTS,
             Some(Probe::More) => best + 1,
             Some(Probe::Fewer) => best.saturating_sub(1),
+            Some(Probe::Any) if !self.might_pay(windows, best) => 0,
             Some(Probe::Any) | None => best,
         };
         let counts = self.choices(windows, 0).take(wanted + 1).last().map_or([0; DECODE_ROWS], |choice| choice.counts);
         self.checked = counts.iter().sum();
         counts
+    }
+
+    /// Whether checking so many drafts would pay if their rows cost half of what they seem to. If not, timing them
+    /// again is no use, and the token that is drawn judges the first of them for nothing.
+    fn might_pay(&self, windows: &[Window], drafts: usize) -> bool {
+        let costs = self.costs.step(windows.len()).zip(self.costs.step(windows.len() + drafts));
+        costs.zip(self.choices(windows, 0).nth(drafts)).is_none_or(|((plain, checking), choice)| {
+            choice.tokens / (plain + checking) >= windows.len() as f64 / (2.0 * plain)
+        })
     }
 
     /// Judges a window's drafts by the tokens that the model drew in their places.
@@ -140,7 +150,8 @@ impl Policy {
             self.acceptance.record(draft.kind, draft.token == token);
         }
         // A draft that stands where none seemed worth making is news, so the next step looks again.
-        if self.probe == Some(Probe::Any) && drawn.len() > 1 {
+        let stands = window.drafts.first().is_some_and(|draft| drawn.first() == Some(&draft.token));
+        if self.probe == Some(Probe::Any) && stands {
             (self.steps, self.checked) = (PROBE_EVERY - 1, 0);
         }
     }
@@ -191,6 +202,8 @@ mod tests {
     const CARD: Machine = Machine { several: 0.0, row: 0.1, round: 0.12 };
     const STEEP_CARD: Machine = Machine { several: 0.45, row: 0.06, round: 0.12 };
     const CORES: Machine = Machine { several: 0.0, row: 0.55, round: 0.2 };
+
+    const MISSING: Machine = Machine { several: 0.0, row: 1.0, round: 0.08 };
 
     impl Machine {
         fn cost(self, drafts: usize) -> f64 {
@@ -245,9 +258,9 @@ mod tests {
 
     #[test]
     fn drafts_that_never_stand_cost_next_to_nothing() {
-        for machine in [CARD, STEEP_CARD, CORES] {
+        for machine in [CARD, STEEP_CARD, CORES, MISSING] {
             let speed = machine.speed(&mut Policy::new(Speculation::default()), 0.0, 0.002, &mut Random::new(5));
-            assert!(speed > 0.98, "{speed}");
+            assert!(speed > 0.985, "{speed}");
         }
     }
 }
