@@ -188,8 +188,14 @@ impl Pool {
 
     /// Calls `task` for every index below `count`. Callers take turns, so a task must not call this.
     pub fn run(&self, count: usize, task: &Task<'_>) {
+        self.run_beside(count, task, &mut || {});
+    }
+
+    /// `run`, where the caller does `beside` while the others start.
+    pub fn run_beside(&self, count: usize, task: &Task<'_>, beside: &mut dyn FnMut()) {
         let mut scratch = lock(&self.caller);
         if count < 2 || self.helpers.is_empty() {
+            beside();
             return (0..count).for_each(|index| task(index, local(&mut scratch)));
         }
         let shared = &*self.shared;
@@ -198,6 +204,9 @@ impl Pool {
         shared.finished.0.store(0, Relaxed);
         shared.job.0.unclaimed.store(count as isize, SeqCst);
         shared.rouse();
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(beside)) {
+            lock(&shared.panic).get_or_insert(panic);
+        }
         shared.work(&mut scratch);
         wait_until(|| shared.finished.0.load(Acquire) == count);
         let panic = lock(&shared.panic).take();

@@ -73,6 +73,11 @@ impl Workers {
         self.pool.run(count, &task);
     }
 
+    /// `tasks`, where the caller does `beside` while the others start.
+    pub(crate) fn tasks_beside(&self, count: usize, beside: &mut dyn FnMut(), task: impl Fn(usize, Local<'_>) + Sync) {
+        self.pool.run_beside(count, &task, beside);
+    }
+
     /// `tasks` for small ones of equal size, which are claimed several at a time.
     pub(crate) fn batched(&self, count: usize, task: impl Fn(usize, &mut Local<'_>) + Sync) {
         let batch = count.div_ceil(8 * self.threads()).max(1);
@@ -96,9 +101,13 @@ impl Workers {
 
 impl Cores for Workers {
     fn run_experts(&self, misses: &Misses<'_>, out: &mut [f32]) {
+        self.run_experts_beside(misses, out, &mut || {});
+    }
+
+    fn run_experts_beside(&self, misses: &Misses<'_>, out: &mut [f32], beside: &mut dyn FnMut()) {
         let Misses { layer, jobs, inputs, x, .. } = *misses;
         let (width, inner) = (layer.gate.cols, layer.gate.rows);
-        let Some(&last) = inputs.iter().max() else { return };
+        let Some(&last) = inputs.iter().max() else { return beside() };
         let rows = last as usize + 1;
         let covered = jobs.iter().try_fold(0, |next, job| (job.uses.start == next).then_some(job.uses.end));
         assert_eq!(covered, Some(inputs.len()), "jobs cover the inputs in order");
@@ -132,7 +141,7 @@ impl Cores for Workers {
             Glu { gate, up, down, uses: jobs[job].uses.clone() }
         };
         // SAFETY: the jobs' uses were checked to be disjoint, and nothing else holds `hidden` or `out`.
-        unsafe { plan.run(self, jobs.len(), &glu, x.picked(inputs), hidden, Grid::new(out, width)) };
+        unsafe { plan.run((self, beside), jobs.len(), &glu, x.picked(inputs), hidden, Grid::new(out, width)) };
     }
 
     fn parallel(&self, count: usize, task: &(dyn Fn(usize) + Sync)) {

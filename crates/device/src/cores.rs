@@ -45,6 +45,12 @@ pub trait Cores: Send + Sync {
     /// Writes `down (silu(gate x) ⊙ up x)`, unweighted: uses × D values.
     fn run_experts(&self, misses: &Misses<'_>, out: &mut [f32]);
 
+    /// The same, but the caller first calls `beside`, which must not use the pool. The others need not wait for that.
+    fn run_experts_beside(&self, misses: &Misses<'_>, out: &mut [f32], beside: &mut dyn FnMut()) {
+        beside();
+        self.run_experts(misses, out);
+    }
+
     /// Calls `task` for every index below `count`, on all workers.
     fn parallel(&self, count: usize, task: &(dyn Fn(usize) + Sync));
 

@@ -56,7 +56,9 @@ impl FeedForward {
         self.inputs.iter_mut().zip(0..rows as u32).for_each(|(input, row)| *input = row);
         let (hidden, out) = (self.hidden.operand(rows, glu.gate.rows), Grid::new(out, glu.down.rows));
         // SAFETY: there is one block, and `hidden` and `out` are borrowed exclusively.
-        unsafe { self.plan.run(workers, 1, &|_| whole(glu, 0..rows), x.picked(&self.inputs), hidden, out) };
+        unsafe {
+            self.plan.run((workers, &mut || {}), 1, &|_| whole(glu, 0..rows), x.picked(&self.inputs), hidden, out)
+        };
     }
 
     /// `routing` gets k experts for each row. `projected` is scratch.
@@ -104,7 +106,7 @@ impl FeedForward {
         let hidden = self.hidden.operand(choices.len(), layer.gate.rows.max(shared.map_or(0, |it| it.glu.gate.rows)));
         let outputs = self.outputs.grid(choices.len(), width);
         // SAFETY: each expert's uses end where the next one's start, and the buffers are borrowed exclusively.
-        unsafe { self.plan.run(workers, count, &glu, x.picked(&self.inputs), hidden, outputs) };
+        unsafe { self.plan.run((workers, &mut || {}), count, &glu, x.picked(&self.inputs), hidden, outputs) };
 
         // Rows are cut in parts, so that a single one is not fetched from the other cores' caches by one core.
         let part = if rows < workers.threads() && width.is_multiple_of(256) { 256 } else { width };

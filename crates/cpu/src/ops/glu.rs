@@ -37,13 +37,13 @@ impl Drop for Report<'_> {
 }
 
 impl GluPlan {
-    /// Writes the output of `glu(i)`, for every i below `count`.
+    /// Writes the output of `glu(i)`, for every i below `count`. The caller does `beside` while the others start.
     ///
     /// # Safety
     /// The blocks' uses are disjoint. Nobody writes `inputs`, or uses `hidden` or `out`, during the call.
     pub unsafe fn run<'a>(
         &mut self,
-        workers: &Workers,
+        (workers, beside): (&Workers, &mut dyn FnMut()),
         count: usize,
         glu: &(dyn Fn(usize) -> Glu<'a> + Sync),
         inputs: Inputs<'_>,
@@ -53,7 +53,7 @@ impl GluPlan {
         let (level, regime) = (workers.level, Regime::of(inputs.operand_rows()));
         self.plan((0..count).map(glu), regime, workers.threads());
         let (batches, tasks) = (&self.batches[..], &self.tasks[..]);
-        workers.tasks(tasks.len(), |index, local| {
+        workers.tasks_beside(tasks.len(), beside, |index, local| {
             let (task, rows) = (&tasks[index], tasks[index].rows());
             let batch = &batches[task.batch as usize];
             let _report = (task.phase == Phase::Hidden).then(|| Report(&batch.hidden_tasks_left.0));
