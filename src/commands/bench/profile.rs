@@ -15,6 +15,9 @@ use crate::terminal;
 /// Enough tokens to average over. Each is slow here, as its kernels run one at a time.
 const DECODED: usize = 32;
 
+/// A token and its usual drafts.
+const WINDOW: usize = 3;
+
 /// Encodes the largest square picture if a card has a tower. Reads each prompt, and then decodes after the last one.
 pub fn run(files: &ModelFiles, prompts: Vec<Vec<u32>>) -> Result<()> {
     let (mut pipeline, settings) = files.pipeline(&files.wishes(), &terminal::progress)?;
@@ -32,16 +35,21 @@ pub fn run(files: &ModelFiles, prompts: Vec<Vec<u32>>) -> Result<()> {
     }
     let pages: Vec<_> = (0..settings.pages() as u32).map(PageId).collect();
     let advance = |pipeline: &mut Pipeline, tokens: &[u32], range: Range<usize>| -> Result<u32> {
-        let (mut step, mut next) = (Step::default(), [0]);
-        step.draws.push(Draw::greedy(range.len() - 1));
+        let (mut step, mut next) = (Step::default(), [0; WINDOW]);
+        let next = &mut next[..if range.len() == WINDOW { WINDOW } else { 1 }];
+        step.draws.extend((range.len() - next.len()..range.len()).map(Draw::greedy));
         step.push_run(tokens, range, &pages, StateId(0));
-        pipeline.run(&step, &mut next)?;
-        Ok(next[0])
+        pipeline.run(&step, next)?;
+        Ok(next[next.len() - 1])
     };
     let mut tokens = Vec::new();
     for prompt in prompts {
         tokens = prompt;
-        ensure!(tokens.len() + DECODED <= settings.context, "{} tokens do not fit; lower --read", tokens.len());
+        ensure!(
+            tokens.len() + (1 + WINDOW) * DECODED <= settings.context,
+            "{} tokens do not fit; lower --read",
+            tokens.len()
+        );
         pipeline.start_profile();
         let mut next = 0;
         for start in (0..tokens.len()).step_by(settings.span) {
@@ -55,7 +63,16 @@ pub fn run(files: &ModelFiles, prompts: Vec<Vec<u32>>) -> Result<()> {
     for _ in 0..DECODED {
         tokens.push(advance(&mut pipeline, &tokens, tokens.len() - 1..tokens.len())?);
     }
-    print(&format!("Decoding {DECODED} tokens after them"), &pipeline.finish_profile()?)
+    print(&format!("Decoding {DECODED} tokens after them"), &pipeline.finish_profile()?)?;
+
+    // Consecutive ids, as in the prompts.
+    let (first, last) = (tokens.len() - 1, tokens[tokens.len() - 1]);
+    tokens.extend((1..WINDOW * DECODED).map(|ahead| ((last as usize + ahead) % files.model().vocabulary()) as u32));
+    pipeline.start_profile();
+    for start in (first..tokens.len()).step_by(WINDOW) {
+        advance(&mut pipeline, &tokens, start..start + WINDOW)?;
+    }
+    print(&format!("{DECODED} steps of {WINDOW} rows, as drafts are checked"), &pipeline.finish_profile()?)
 }
 
 fn print(title: &str, times: &[KernelTime]) -> Result<()> {
