@@ -144,6 +144,9 @@ impl Bench {
             self.predict(|forecast| forecast.hit_rate(depth));
             self.note("link_miss_rate", change(|it| it.link_misses) / uses);
             self.note("core_miss_rate", change(|it| it.core_misses) / uses);
+            if after.guessed > 0 {
+                self.note("guessed_per_token", change(|it| it.guessed) / (self.runs * tokens) as f64);
+            }
             if after.peer_misses > 0 {
                 self.note("peer_miss_rate", change(|it| it.peer_misses) / uses);
             }

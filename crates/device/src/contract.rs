@@ -70,6 +70,8 @@ pub struct Counters {
     pub hits: u64,
     pub link_misses: u64,
     pub core_misses: u64,
+    /// Experts of `link_misses` that had been copied ahead, on a guess. Each counts once in a step.
+    pub guessed: u64,
     /// The part of `core_misses` that the host passed on to a card that holds only experts.
     pub peer_misses: u64,
     /// Experts on the card now, and experts in the device's layers.

@@ -183,6 +183,7 @@ impl Pipeline {
             sum.hits += counters.hits;
             sum.link_misses += counters.link_misses;
             sum.core_misses += counters.core_misses;
+            sum.guessed += counters.guessed;
             sum.peer_misses += counters.peer_misses;
             sum.experts_cached += counters.experts_cached;
             sum.experts += counters.experts;

@@ -175,6 +175,10 @@ exports! {
         let gives_zeros = MACHINE.board.peering.load(SeqCst) == Peering::Zeros as u64;
         stream.submit(if gives_zeros { Work::Fill { to, value: 0, bytes } } else { Work::Copy { to, from, bytes } })?
     }
+    fn cuStreamWriteValue32_v2(stream: &Stream, to: usize, word: u32, _flags: u32) {
+        require_on_card(to, size_of::<u32>())?;
+        stream.submit(Work::Signal { to, word })?
+    }
     fn cuMemsetD8Async(to: usize, value: u8, bytes: usize, stream: &Stream) {
         require_on_card(to, bytes)?;
         stream.submit(Work::Fill { to, value, bytes })?

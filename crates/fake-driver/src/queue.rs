@@ -1,6 +1,7 @@
 //! The thread behind a stream.
 
 use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
 use std::time::Instant;
 
@@ -15,6 +16,7 @@ pub type Mark = Arc<OnceLock<Instant>>;
 pub enum Work {
     Copy { to: usize, from: usize, bytes: usize },
     Fill { to: usize, value: u8, bytes: usize },
+    Signal { to: usize, word: u32 },
     Kernel(Grid),
     Graph(Arc<Vec<Work>>),
     Reach(Mark),
@@ -94,6 +96,8 @@ fn perform(work: &Work, card: &Card, executor: &mut Executor) -> Result {
         Work::Copy { to, from, bytes } => unsafe { (to as *mut u8).copy_from(from as *const u8, bytes) },
         // SAFETY: as above.
         Work::Fill { to, value, bytes } => unsafe { (to as *mut u8).write_bytes(value, bytes) },
+        // SAFETY: as above. Kernels read the word whole.
+        Work::Signal { to, word } => unsafe { AtomicU32::from_ptr(to as *mut u32) }.store(word, Ordering::Release),
         Work::Graph(ref nodes) => nodes.iter().try_for_each(|node| perform(node, card, executor))?,
         Work::Kernel(ref grid) => {
             let named = |Failure(status, cause)| Failure(status, format!("kernel {}: {cause}", grid.function.name));

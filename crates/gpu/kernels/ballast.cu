@@ -3,8 +3,7 @@
 
 struct BallastParameters {
     const Job* jobs;
-    const u64* ballast;        // zeros in pinned RAM
-    u64 pool_start, pool_end;  // an expert that lies elsewhere has crossed the link
+    const u64* ballast;  // zeros in pinned RAM
     u64 words_each;
     u32 ballast_words, places;  // a power of two; and of the list of jobs, at most 256
 };
@@ -12,7 +11,7 @@ struct BallastParameters {
 extern "C" __global__ void __launch_bounds__(256) read_ballast(const BallastParameters p) {
     await_earlier_kernels();
     const Job job = threadIdx.x < p.places ? load_job(p.jobs + threadIdx.x) : Job{};
-    const u64 crossed = __syncthreads_count(job.count && (job.address < p.pool_start || job.address >= p.pool_end));
+    const u64 crossed = __syncthreads_count(job.count && job.is_in_ram);
     u64 seen = 0;
 #pragma unroll 4
     for (u64 i = blockIdx.x * 256 + threadIdx.x; i < crossed * p.words_each; i += gridDim.x * 256) {

@@ -3,6 +3,7 @@
 // Defines: WIDTH (D), EXPERTS (E), USED (k), STREAMS (of the residual). `blocks/routing.rs` mirrors the structures.
 #include "activations.cuh"
 #include "jobs.cuh"
+#include "landing.cuh"
 #include "routing.cuh"
 #include "streams.cuh"
 
@@ -27,9 +28,14 @@ struct ChooseParameters {
     float* mailbox_x;
     const float* input;
     const float* gains;    // null if the input is normed already
+    const Board* board;    // null unless the layer before has guessed at this one
+    Board* next_board;     // null unless this one guesses
+    const float* next_logits;
+    const u32* landed;     // for each place, the last promise's number
+    u64 landing;           // the first place
     u32 logits_stride, rows, layer, job_tokens;
     float epsilon;
-    u32 padding;
+    u32 place_bytes;
 };
 
 // Tells the cores which experts to run, and gives them the normed rows. The whole block calls this.
@@ -83,19 +89,27 @@ extern "C" __global__ void __launch_bounds__(256) choose(const ChooseParameters 
     __shared__ u32 rows_of[EXPERTS], chosen[256], by_warp[2][8];
     __shared__ Seat seats[EXPERTS];
     __shared__ Vacancies vacancies;
+    __shared__ Promises promises;
     __shared__ u8 link_share[DECODE_USES + 1];
     const u32 use = threadIdx.x, lane = use % 32, uses = p.rows * USED;
     const Vacancy own_vacancy = Vacancies::own(p.vacancies);
+    const Promise own_promise = Promises::own(p.board);
     for (u32 e = use; e < EXPERTS; e += 256) table[e] = __ldcg(p.table + e), rows_of[e] = 0;
     for (u32 i = use; i <= uses; i += 256) link_share[i] = p.link_share[i];
     __syncthreads();
     await_earlier_kernels();
 
-    for (u32 row = use / 32; row < p.rows; row += 8) {
+    for (u32 item = use / 32; item < (p.next_board ? 2 : 1) * p.rows; item += 8) {
+        const bool is_guess = item >= p.rows;
+        const u32 row = is_guess ? item - p.rows : item;
         u32 expert;
         float weight;
-        pick_experts(p.logits + row * p.logits_stride, expert, weight);
+        pick_experts((is_guess ? p.next_logits : p.logits) + row * p.logits_stride, expert, weight);
         if (lane >= USED) continue;
+        if (is_guess) {
+            *(volatile u32*)&p.next_board->guesses[row * USED + lane] = 1 + expert;
+            continue;
+        }
         p.chosen[row * USED + lane] = chosen[row * USED + lane] = expert, p.weights[row * USED + lane] = weight;
         atomicOr(&rows_of[expert], 1u << row);
     }
@@ -109,43 +123,61 @@ extern "C" __global__ void __launch_bounds__(256) choose(const ChooseParameters 
     const u32 misses = __syncthreads_count(leads_miss);
 
     Seat seat = {(u8)use, 0, false};
-    u32 listed = uses, core_uses = 0;
+    u32 listed = uses, heavy = 0, core_uses = 0, over_link = 0, on_their_way = 0, promised_place = LANDING_PLACES;
     u64 keep_at = 0;
     if (misses) {
         vacancies.list(own_vacancy, rows_of);
-        const Prefix pinned = block_prefix(leads_miss && entry != IN_RAM, by_warp[0]);
-        const u32 over_link = min(pinned.total, (u32)link_share[misses]);
-        seat.is_for_cores = leads_miss && (entry == IN_RAM || pinned.before >= over_link);
+        if (p.board) {
+            if (use < LANDING_PLACES) promises.words[use] = own_promise;
+            on_their_way = __syncthreads_count(own_promise && !has_landed(own_promise, p.landed + use));
+            if (active && (entry & IN_RAM)) promised_place = promises.place_of(expert);
+        }
+        // Promised experts are counted in the high half, and other pinned ones in the low one.
+        const bool is_promised = promised_place < LANDING_PLACES;
+        const Prefix pinned = block_prefix(!leads_miss ? 0 : is_promised ? 1 << 16 : entry != IN_RAM, by_warp[0]);
+        const u32 promised = pinned.total >> 16, order = is_promised ? pinned.before >> 16 : promised + (pinned.before & 0xffff);
+        over_link = min(pinned.total & 0xffff, (u32)link_share[misses - promised]);
+        seat.is_for_cores = leads_miss && (entry == IN_RAM || order >= promised + over_link);
         if (leads_miss && !seat.is_for_cores) {
             atomicAdd(&p.handshake->link_uses, total);
-            if (pinned.before < vacancies.count) keep_at = vacancies.take(pinned.before, expert, p.vacancies, p.table);
+            if (order < vacancies.count) keep_at = vacancies.take(order, expert, p.vacancies, p.table);
         }
     }
     if (misses || p.rows > 1) {
-        // Jobs are counted in the low half, and the cores' uses in the high one.
-        const u32 own = !leads ? 0 : seat.is_for_cores ? total << 16 : (total + p.job_tokens - 1) / p.job_tokens;
+        // Ten bits each count the jobs of experts with several uses, those of the others, and the cores' uses.
+        const u32 own = !leads ? 0 : seat.is_for_cores ? total << 20 : total == 1 ? 1 << 10 : (total + p.job_tokens - 1) / p.job_tokens;
         const Prefix counts = block_prefix(own, by_warp[1]);
-        listed = counts.total & 0xffff, core_uses = counts.total >> 16;
-        if (leads) seats[expert] = {(u8)counts.before, (u8)(counts.before >> 16), seat.is_for_cores};
+        heavy = counts.total & 1023, listed = heavy + (counts.total >> 10 & 1023), core_uses = counts.total >> 20;
+        const u32 first_job = total == 1 ? heavy + (counts.before >> 10 & 1023) : counts.before & 1023;
+        if (leads) seats[expert] = {(u8)first_job, (u8)(counts.before >> 20), seat.is_for_cores};
         __syncthreads();
         if (active) seat = seats[expert];
     }
 
+    if (p.next_board && use == 0) *(volatile u32*)&p.next_board->report = board_report(on_their_way, over_link, core_uses);
+
+    Job* own_job = nullptr;
     if (active) {
         const u32 place = seat.first_place + earlier, within = earlier % p.job_tokens;
         p.on_cores[use] = seat.is_for_cores ? 1 + place : 0;
-        p.jobs[use].listed = listed;
+        p.jobs[use].listed = listed, p.jobs[use].heavy = heavy;
         if (use >= listed) p.jobs[use].count = 0;
         if (seat.is_for_cores) {
             p.mailbox->experts[place] = expert, p.mailbox->rows[place] = use / USED;
         } else {
             Job& job = p.jobs[seat.first_job + earlier / p.job_tokens];
             job.uses[within] = use;
-            if (within == 0) job.address = entry & ~IN_RAM, job.count = min(p.job_tokens, total - earlier), job.keep_at = keep_at;
+            if (within == 0) own_job = &job, job.count = min(p.job_tokens, total - earlier), job.keep_at = keep_at;
         }
     }
     if (core_uses) post_to_cores(p, core_uses);
     else if (use == 0) p.handshake->awaited = 0;
+    if (!own_job) return;
+
+    const bool is_here = promised_place < LANDING_PLACES && promises.await(promised_place, p.landed);
+    own_job->address = is_here ? p.landing + (u64)promised_place * p.place_bytes : entry & ~IN_RAM;
+    own_job->is_in_ram = !is_here && (entry & IN_RAM);
+    if (leads && promised_place < LANDING_PLACES) atomicAdd(is_here ? &p.handshake->arrived : &p.handshake->overdue, 1u);
 }
 
 struct RouteParameters {

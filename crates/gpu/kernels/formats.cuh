@@ -98,6 +98,12 @@ struct Q8_0 : Block<32, 34> {
     DEVICE float scale(int, int) const { return half_at(0); }
 };
 
+// `regrouping.rs` makes this of a dense matrix, and `RegroupedQ6_K` too.
+struct RegroupedQ8_0 : Block<128, 136> {
+    DEVICE u32 word(int s, int h, int t) const { return ((const Words2*)(base + 8 + 32 * s + 16 * h))[t / 2].at[t % 2]; }
+    DEVICE float scale(int s, int) const { return half_at(2 * s); }
+};
+
 struct Q4_0 : Block<32, 18> {
     DEVICE u32 word(int, int h, int t) const { return minus<8>(nibbles(2, h, t)); }
     DEVICE float scale(int, int) const { return half_at(0); }
@@ -203,6 +209,13 @@ struct Q6_K : Block<256, 210, 128> {
         return 4 * low + 64 * (bit_pairs(128, s, h, t) ^ 2 * EACH_BYTE);
     }
     DEVICE float scale(int s, int h) const { return 0.25f * half_at(208) * (float)(i8)(short_at(192 + 2 * s) >> 8 * h); }
+};
+
+struct RegroupedQ6_K : Q6_K {
+    DEVICE u32 word(int s, int h, int t) const {
+        const u32 upper = word_at(16 * s, t) << (4 - 4 * h), lower = word_at(128 + 16 * (s / 2), t, 4 * (s % 2)) << (2 - 2 * h);
+        return (upper & 0xf0 * EACH_BYTE) | (lower & 0x0c * EACH_BYTE);
+    }
 };
 
 struct IQ4_XS : Block<256, 136> {

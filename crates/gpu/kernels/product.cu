@@ -40,14 +40,18 @@ struct Parameters {
     u32 adds;          // to so many streams of what the outputs hold
 };
 
-// A block's job, and its place among the `blocks` that work on it. There are at least as many blocks as jobs.
+// A block's job, and its place among the `blocks` that work on it. The first `heavy` jobs, which have several uses, get
+// more blocks than the others. There are at least as many blocks as uses.
 struct Share {
     u32 job, place, blocks;
 
-    DEVICE Share(u32 block, u32 all_blocks, u32 jobs) {
-        job = block * jobs / all_blocks;
-        const u32 first = (job * all_blocks + jobs - 1) / jobs;
-        place = block - first, blocks = ((job + 1) * all_blocks + jobs - 1) / jobs - first;
+    DEVICE Share(u32 block, u32 all_blocks, u32 jobs, u32 heavy = 0) {
+        constexpr u32 LIGHT = 2, HEAVY = 3;
+        auto weight_before = [&](u32 job) { return LIGHT * job + (HEAVY - LIGHT) * min(job, heavy); };
+        const u32 total = weight_before(jobs), at = block * total / all_blocks;
+        job = at < HEAVY * heavy ? at / HEAVY : heavy + (at - HEAVY * heavy) / LIGHT;
+        const u32 first = (weight_before(job) * all_blocks + total - 1) / total;
+        place = block - first, blocks = (weight_before(job + 1) * all_blocks + total - 1) / total - first;
     }
 };
 
@@ -60,21 +64,31 @@ struct Product {
     static constexpr int SEGMENT_BYTES = SEGMENT_UNITS * UNIT / F::VALUES * F::BYTES;
     static constexpr int TILE_BYTES = TILE_ROWS * SEGMENT_BYTES;
     static constexpr bool ALIGNED = TILE_BYTES % 16 == 0 && TILE_ROWS * ROW_BYTES % 16 == 0;
-    static constexpr int STAGE_BYTES = (TILE_BYTES + 15) / 16 * 16 + 32;
-    enum { PIECES_END = TILE_BYTES + (ALIGNED ? 0 : 15) + (GROUPED ? 112 : 0) };
+    // A tile lies in its stage as it does in memory's lines of 128 bytes. Else a copy asks for each line in two parts,
+    // which nearly halves what crosses the link.
+    static constexpr bool WHOLE_LINES = TILE_BYTES % 128 == 0 && TILE_ROWS * ROW_BYTES % 128 == 0;
+    static constexpr int STAGE_BYTES = (TILE_BYTES + (WHOLE_LINES ? 4 : 131) + 127) / 128 * 128;
+    enum { PIECES_END = TILE_BYTES + (ALIGNED ? 0 : 15) + (WHOLE_LINES ? 0 : 112) };
     static constexpr int ROUNDS = (COLS + 8 * THREADS - 1) / (8 * THREADS);
     static constexpr u32 SLICES = SOURCE == StreamNorm ? STREAMS : 1;
-    // A lane meets the same units of the inputs in every tile. If they are few it holds them, since with several tokens
-    // reading them from shared memory takes longer than the weights take to arrive. Other formats and older cards need the registers.
+    // A lane meets the same units of the inputs in every tile, and reading them from shared memory is a fifth of its work
+    // there for each token. So it holds those of as many tokens as it has registers for. Older cards have none to spare.
     static constexpr int LANE_UNITS = (SEGMENT_UNITS + LANES - 1) / LANES;
-    static constexpr bool HOLDS = __CUDA_ARCH__ >= 800 && TOKENS > 1 && !GROUPED && F::BYTES == Q8_0::BYTES && SOURCE == Norm && SEGMENTS == 1 && LANE_UNITS <= 2;
+    static DEVICE constexpr int held_tokens() {
+        // A warp has one tile of a hyper-connection's matrices, and most experts have one use.
+        if (__CUDA_ARCH__ < 800 || F::FLOAT || SEGMENTS > 1 || SOURCE == StreamNorm || SOURCE == LowRank) return 0;
+        const bool needs_no_decoding = F::BYTES == RegroupedQ8_0::BYTES && F::VALUES == RegroupedQ8_0::VALUES;
+        const int units = needs_no_decoding && SOURCE == Norm ? 2 * TOKENS : TOKENS > 1 ? 5 : 0, most = GROUPED ? 1 : TOKENS;
+        return units / LANE_UNITS < most ? units / LANE_UNITS : most;
+    }
+    static constexpr int HELD = held_tokens();
     static_assert(SOURCE != LowRank || TILE_ROWS >= PADDED_STREAMS, "a tile has all streams of a column");
     static_assert(SEGMENTS == 1 || TILE_ROWS == 1, "a tile is contiguous");
 
     // The halves of each group lie apart, so that neighbouring lanes read neighbouring banks.
     struct alignas(16) RoundedRow { Words4 halves[2][COLS / 32]; GroupScale scales[COLS / 32]; };
     struct Unit { Words4 halves[2]; GroupScale scale; };
-    typedef Unit Held[HOLDS ? LANE_UNITS : 1][TOKENS];
+    typedef Unit Held[HELD ? LANE_UNITS : 1][HELD ? HELD : 1];
     struct alignas(16) Shared {
         u8 stages[WARPS][STAGES][STAGE_BYTES];
         float squares[TOKENS][THREADS / 32], by_stream[TOKENS][MOST_STREAMS];
@@ -88,15 +102,16 @@ struct Product {
         return (u64)tile * (TILE_ROWS * ROW_BYTES) + segment * SEGMENT_BYTES;
     }
 
+    static DEVICE int lead_in_line(const u8* start) { return WHOLE_LINES ? 0 : (int)(u64)start & 112; }
+
     // Calls `move` with the places, in the stage and in a copy of the matrix, of the lane's 16-byte pieces of a tile.
     template <class Byte, class Move> static DEVICE void for_pieces(u8* stage, Byte* matrix, u32 rows, u32 tile, int segment, Move move) {
         const u64 start = tile_start(tile, segment);
         const int skew = ALIGNED ? 0 : (int)start & 15;
         const int bytes = SEGMENTS > 1 ? min(SEGMENT_BYTES, ROW_BYTES - segment * SEGMENT_BYTES)
                                        : (int)min((u32)TILE_ROWS, rows - tile * TILE_ROWS) * ROW_BYTES;
-        // A warp asks for whole lines of an expert, as each part of a line would cross the link on its own.
-        const int before = GROUPED ? (int)(u64)(matrix + start) & 112 : 0, own = 16 * (int)(threadIdx.x % 32) - before;
-        stage += own, matrix += start + (own - skew);
+        const int before = lead_in_line(matrix + start), own = 16 * (int)(threadIdx.x % 32) - before;
+        stage += own + before, matrix += start + (own - skew);
 #pragma unroll
         for (int first = 0; first < PIECES_END; first += 512) move((first || own >= 0) && own < skew + bytes - first, stage + first, matrix + first);
     }
@@ -178,7 +193,7 @@ struct Product {
 
     // Adds the lane's unit from `first` on of the row at byte `row` of the stage, which is unit `unit` of the inputs.
     template <int COUNT>
-    static DEVICE void add_unit(float (&sums)[TOKENS], const Shared& shared, const Unit (&held)[TOKENS], const u8* stage, u32 row, u32 first, u32 unit) {
+    static DEVICE void add_unit(float (&sums)[TOKENS], const Shared& shared, const Unit (&held)[HELD ? HELD : 1], const u8* stage, u32 row, u32 first, u32 unit) {
         const u32 own = threadIdx.x % LANES;
         if constexpr (F::FLOAT) {
             Words4 weights = ((const Words4*)(stage + row))[first + own];
@@ -203,7 +218,7 @@ struct Product {
             for (int i = 0; i < 8; i++) words[i / 4][i % 4] = block.word(s, i / 4, i % 4);
 #pragma unroll
             for (int token = 0; token < COUNT; token++) {
-                const Unit x = HOLDS ? held[token] : input_unit(shared, token, unit);
+                const Unit x = token < HELD ? held[token < HELD ? token : 0] : input_unit(shared, token, unit);
                 GroupScale scale = x.scale;
                 int dots[2] = {}, totals[2] = {};
 #pragma unroll
@@ -233,7 +248,7 @@ struct Product {
         for (int first = 0; first < SEGMENT_UNITS; first += LANES) {
             u32 local = first + threadIdx.x % LANES, unit = segment * SEGMENT_UNITS + local;
             constexpr bool WHOLE = SEGMENT_UNITS % LANES == 0 && UNITS % SEGMENT_UNITS == 0;
-            if (WHOLE || (local < SEGMENT_UNITS && unit < UNITS)) add_unit<COUNT>(sums, shared, held[HOLDS ? first / LANES : 0], stage, row, first, unit);
+            if (WHOLE || (local < SEGMENT_UNITS && unit < UNITS)) add_unit<COUNT>(sums, shared, held[HELD ? first / LANES : 0], stage, row, first, unit);
             if constexpr (SEGMENT_UNITS > 4 * LANES) settle(sums);
         }
     }
@@ -283,7 +298,7 @@ struct Product {
                 if (!p.jobs_are_new) await_earlier_kernels();
                 return copy_wait<0>();
             }
-            if (job.listed != part.jobs) share = Share(block, part.blocks, job.listed), job = load_job(p.jobs + share.job);
+            if (job.listed != part.jobs) share = Share(block, part.blocks, job.listed, TOKENS > 1 ? job.heavy : 0), job = load_job(p.jobs + share.job);
             if (job.keep_at) keep_at = (u8*)weights + job.keep_at;
             weights += job.address;
             count = job.count;
@@ -349,10 +364,10 @@ struct Product {
         }
 
         Held held;
-        if constexpr (HOLDS) {
+        if constexpr (HELD > 0) {
 #pragma unroll
-            for (int i = 0; i < LANE_UNITS * TOKENS; i++) {
-                held[i / TOKENS][i % TOKENS] = input_unit(shared, i % TOKENS, min(i / TOKENS * LANES + lane % LANES, UNITS - 1u));
+            for (int i = 0; i < LANE_UNITS * HELD; i++) {
+                held[i / HELD][i % HELD] = input_unit(shared, i % HELD, min(i / HELD * LANES + lane % LANES, UNITS - 1u));
             }
         }
 
@@ -364,12 +379,13 @@ struct Product {
             for (int segment = 0; segment < SEGMENTS; segment++, item++) {
                 copy_wait<STAGES - 1>();
                 __syncwarp();
-                const u32 own_start = (ALIGNED ? 0 : (u32)tile_start(tile, segment) & 15) + lane / LANES * ROW_BYTES;
+                const u64 start = tile_start(tile, segment);
+                const u32 own_start = lead_in_line(weights + start) + (ALIGNED ? 0 : (u32)start & 15) + lane / LANES * ROW_BYTES;
                 u8* stage = shared.stages[warp][item % STAGES];
                 // Most experts of a step with several rows serve only one of them.
                 if (GROUPED && TOKENS > 1 && count == 1) add_segment<1>(sums, shared, held, stage, own_start, segment);
                 else if (TOKENS > 2 && count <= 2) add_segment<(TOKENS > 2 ? 2 : 1)>(sums, shared, held, stage, own_start, segment);
-                else if (TOKENS > 3 && !GROUPED && count == 3) add_segment<(TOKENS > 3 ? 3 : 1)>(sums, shared, held, stage, own_start, segment);
+                else if (TOKENS > 3 && count == 3) add_segment<(TOKENS > 3 ? 3 : 1)>(sums, shared, held, stage, own_start, segment);
                 else add_segment<TOKENS>(sums, shared, held, stage, own_start, segment);
                 if (GROUPED && keep_at) {
                     for_pieces(stage, keep_at, rows, tile, segment, [&](bool wanted, const u8* from, u8* to) {

@@ -27,6 +27,8 @@ struct Handshake {
     u32 awaited;  // the current layer's ticket, or 0 if the cores have no part in it
     u32 timed_out;
     u32 link_uses;
+    u32 arrived, overdue;  // experts that were wanted after their copy had been promised
+    u32 padding[2];
 };
 
 // One warp picks a row's experts, best first. Lane `rank` returns that rank's expert and weight.

@@ -12,6 +12,7 @@ use esker_quant::{Format, books};
 use crate::compiler::{Compiler, KernelSpec, Kernels};
 use crate::driver::{Context, Kernel, Launch, Stream};
 use crate::piece::Piece;
+use crate::regrouping::Regrouping;
 
 /// What shapes the kernels.
 #[derive(Clone, Copy, Debug)]
@@ -70,6 +71,7 @@ pub struct Weights {
     pub cols: usize,
     pub place: Place,
     pub book: Option<Constant>,
+    regrouping: Option<Regrouping>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -80,6 +82,11 @@ pub enum Place {
 }
 
 impl Weights {
+    /// Its name in `formats.cuh`.
+    pub fn decoder(&self) -> String {
+        self.regrouping.map_or_else(|| self.format.to_string(), |regrouping| regrouping.decoder().into())
+    }
+
     pub fn row_bytes(&self) -> usize {
         self.format.row_bytes(self.cols)
     }
@@ -126,10 +133,15 @@ impl Catalog {
     /// Stacks matrices that share an input. Neighbours of one format become one.
     pub fn matrices(&mut self, matrices: &[&Matrix]) -> Vec<Weights> {
         let stack = |run: &[&Matrix]| {
-            let place = Place::Constant(self.store(run.iter().map(|matrix| Piece::Whole(matrix.data.clone()))));
-            self.weights(run[0].format, run.iter().map(|matrix| matrix.rows).sum(), run[0].cols, place)
+            let pieces = run.iter().map(|matrix| Piece::Whole(matrix.data.clone()));
+            self.dense(pieces, run[0].format, run.iter().map(|matrix| matrix.rows).sum(), run[0].cols)
         };
         matrices.chunk_by(|a, b| a.format == b.format).map(stack).collect()
+    }
+
+    /// A copy of a matrix in a format that `esker_quant` can encode.
+    pub fn rounded(&mut self, matrix: &Matrix, format: Format) -> Weights {
+        self.dense([Piece::Rounded(matrix.clone(), format)], format, matrix.rows, matrix.cols)
     }
 
     /// Cuts a matrix's columns into `slices` matrices that each start on 16 bytes, and describes one of them.
@@ -137,17 +149,25 @@ impl Catalog {
         let (&Matrix { format, rows, .. }, cols) = (matrix, matrix.cols / slices);
         let unit = format.row_bytes(cols);
         let padded = rows.next_multiple_of(16 >> (unit | 16).trailing_zeros());
-        let piece = Piece::Transposed { data: matrix.data.clone(), unit, rows, padded };
-        let place = Place::Constant(self.store([piece]));
-        self.weights(format, rows, cols, place)
+        self.dense([Piece::Transposed { data: matrix.data.clone(), unit, rows, padded }], format, rows, cols)
     }
 
     /// Takes a row from each of `parts` equal parts of a matrix in turn, and pads each turn to a power of two.
     pub fn interleaved(&mut self, matrix: &Matrix, parts: usize) -> Weights {
         let padded = parts.next_power_of_two();
         let piece = Piece::Transposed { data: matrix.data.clone(), unit: matrix.row_bytes(), rows: parts, padded };
-        let place = Place::Constant(self.store([piece]));
-        self.weights(matrix.format, matrix.rows / parts * padded, matrix.cols, place)
+        self.dense([piece], matrix.format, matrix.rows / parts * padded, matrix.cols)
+    }
+
+    /// Stores rows of `cols` values.
+    fn dense(&mut self, pieces: impl IntoIterator<Item = Piece>, format: Format, rows: usize, cols: usize) -> Weights {
+        let regrouping = Regrouping::of(format, cols);
+        let regrouped = |piece: Piece| match regrouping {
+            Some(regrouping) => Piece::Regrouped(piece.into(), regrouping),
+            None => piece,
+        };
+        let place = Place::Constant(self.store(pieces.into_iter().map(regrouped)));
+        Weights { regrouping, ..self.weights(format, rows, cols, place) }
     }
 
     pub fn weights(&mut self, format: Format, rows: usize, cols: usize, place: Place) -> Weights {
@@ -157,7 +177,7 @@ impl Catalog {
             self.books.push((format, book));
             Some(book)
         });
-        Weights { format, rows, cols, place, book }
+        Weights { format, rows, cols, place, book, regrouping: None }
     }
 
     fn store(&mut self, pieces: impl IntoIterator<Item = Piece>) -> Constant {

@@ -34,6 +34,9 @@ pub struct Handshake {
     awaited: u32,
     pub timed_out: u32,
     pub link_uses: u32,
+    pub arrived: u32,
+    pub overdue: u32,
+    padding: [u32; 2],
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]

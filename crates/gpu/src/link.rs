@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::{Mutex, PoisonError};
+use std::time::Instant;
 
 use esker_device::{Cores, Error, Result};
 
@@ -9,6 +10,9 @@ use crate::driver::{Context, Event, PinnedBuffer, Stream};
 
 const SEGMENTS: usize = 4;
 const SEGMENT_BYTES: usize = 8 << 20;
+
+/// Staged copies that take so many times as long as pinned ones are waiting for more than the link.
+const STAGING_NOISE: f64 = 1.25;
 
 /// What one worker fills at a time: small enough to share out one expert.
 pub const PIECE_BYTES: usize = 128 << 10;
@@ -113,6 +117,37 @@ impl Link {
     pub fn follow(&self, other: &Stream) -> Result<()> {
         self.order.record(other)?;
         self.stream.wait(&self.order)
+    }
+
+    /// The seconds for which `send` of `bytes` bytes to `to` holds the cores up, where a copy from pinned RAM takes
+    /// `pinned_seconds`. `read` gets a number too, and gives other bytes for each.
+    pub fn measure_staging(
+        &mut self,
+        cores: &dyn Cores,
+        (to, bytes): (u64, usize),
+        pinned_seconds: f64,
+        read: impl Fn(usize, usize, &mut [u8]) -> io::Result<()> + Sync,
+    ) -> Result<f64> {
+        let (count, mut copy) = ((self.ring.bytes() / bytes).clamp(2, 16), vec![1; bytes]);
+        let median = |round: usize, work: &mut dyn FnMut(Fill, bool) -> Result<()>| -> Result<f64> {
+            let mut seconds = [0.0; 3];
+            for (trial, seconds) in (3 * round..).zip(&mut seconds) {
+                let start = Instant::now();
+                for number in 1..=count {
+                    work(&|offset, out| read(trial * count + number, offset, out), number == count)?;
+                }
+                *seconds = start.elapsed().as_secs_f64() / count as f64;
+            }
+            seconds.sort_by(f64::total_cmp);
+            Ok(seconds[1])
+        };
+        let alone = median(0, &mut |fill, _| fill_in_parallel(cores, &mut copy, 0, PIECE_BYTES, fill))?;
+        let sent = median(1, &mut |fill, is_last| {
+            self.send(cores, to, bytes, PIECE_BYTES, fill)?;
+            if is_last { self.stream.synchronize() } else { Ok(()) }
+        })?;
+        // On some machines the link reads what the cores have just written far more slowly than either works alone.
+        Ok(if sent > STAGING_NOISE * pinned_seconds { sent } else { alone.min(sent) })
     }
 
     /// Times copies of `bytes` bytes each to `to`, and gives the seconds for one.

@@ -2,12 +2,18 @@
 
 use std::io;
 
-use esker_model::Bytes;
+use esker_model::{Bytes, Matrix};
+use esker_quant::Format;
+
+use crate::regrouping::Regrouping;
 
 pub enum Piece {
     Whole(Bytes),
     /// So many zeros, for a kernel to fill in.
     Blank(usize),
+    Regrouped(Box<Piece>, Regrouping),
+    /// A matrix in another format.
+    Rounded(Matrix, Format),
     /// `data` is `rows` rows of units of `unit` bytes. They come column by column, each column filled up with zeros to
     /// `padded` units.
     Transposed {
@@ -23,6 +29,8 @@ impl Piece {
         match self {
             Piece::Whole(data) => data.len(),
             Piece::Blank(bytes) => *bytes,
+            Piece::Regrouped(piece, _) => piece.len(),
+            Piece::Rounded(matrix, format) => matrix.rows * format.row_bytes(matrix.cols),
             Piece::Transposed { data, rows, padded, .. } => data.len() / rows * padded,
         }
     }
@@ -34,6 +42,8 @@ impl Piece {
                 out.fill(0);
                 return Ok(());
             }
+            Piece::Regrouped(ref piece, regrouping) => return piece.read_regrouped(regrouping, offset, out),
+            Piece::Rounded(ref matrix, format) => return read_rounded(matrix, format, offset, out),
             Piece::Transposed { ref data, unit, rows, padded } => (data, unit, rows, padded),
         };
         while !out.is_empty() {
@@ -48,6 +58,41 @@ impl Piece {
         }
         Ok(())
     }
+
+    fn read_regrouped(&self, regrouping: Regrouping, mut offset: usize, mut out: &mut [u8]) -> io::Result<()> {
+        let size = regrouping.block_bytes();
+        while !out.is_empty() {
+            let within = offset % size;
+            let are_whole = within == 0 && out.len() >= size;
+            let (part, rest) =
+                out.split_at_mut(if are_whole { out.len() / size * size } else { (size - within).min(out.len()) });
+            if are_whole {
+                self.read_into(offset, part)?;
+                regrouping.apply(part);
+            } else {
+                let block = &mut [0; Regrouping::MOST_BYTES][..size];
+                self.read_regrouped(regrouping, offset - within, block)?;
+                part.copy_from_slice(&block[within..][..part.len()]);
+            }
+            (offset, out) = (offset + part.len(), rest);
+        }
+        Ok(())
+    }
+}
+
+fn read_rounded(matrix: &Matrix, format: Format, mut offset: usize, mut out: &mut [u8]) -> io::Result<()> {
+    let (mut stored, mut values) = (vec![0; matrix.row_bytes()], vec![0.0; matrix.cols]);
+    let mut rounded = vec![0; format.row_bytes(matrix.cols)];
+    while !out.is_empty() {
+        let (row, within) = (offset / rounded.len(), offset % rounded.len());
+        matrix.data.read_into(row * stored.len(), &mut stored)?;
+        esker_quant::decode(matrix.format, &stored, &mut values);
+        esker_quant::encode(format, &values, &mut rounded);
+        let (part, rest) = out.split_at_mut((rounded.len() - within).min(out.len()));
+        part.copy_from_slice(&rounded[within..][..part.len()]);
+        (offset, out) = (offset + part.len(), rest);
+    }
+    Ok(())
 }
 
 #[cfg(test)]
@@ -57,11 +102,36 @@ mod tests {
     #[test]
     fn a_transposed_piece_reads_alike_from_any_offset() {
         let piece = Piece::Transposed { data: (1..=12).collect::<Vec<u8>>().into(), unit: 2, rows: 3, padded: 4 };
-        let whole = [1, 2, 5, 6, 9, 10, 0, 0, 3, 4, 7, 8, 11, 12, 0, 0];
+        reads_as(&piece, &[1, 2, 5, 6, 9, 10, 0, 0, 3, 4, 7, 8, 11, 12, 0, 0]);
+    }
+
+    #[test]
+    fn a_rounded_piece_reads_alike_from_any_offset() {
+        let (values, mut whole) = (esker_quant::Random::new(1).values(3 * 64, 1.0), [0; 6 * 34]);
+        esker_quant::encode(Format::Q8_0, &values, &mut whole);
+        let data = bytemuck::cast_slice::<f32, u8>(&values).to_vec().into();
+        reads_as(&Piece::Rounded(Matrix { format: Format::F32, rows: 3, cols: 64, data }, Format::Q8_0), &whole);
+    }
+
+    #[test]
+    fn a_regrouped_piece_reads_alike_from_any_offset() {
+        for regrouping in [Regrouping::Q8, Regrouping::Q6] {
+            let mut bytes = vec![0; 3 * regrouping.block_bytes()];
+            esker_quant::Random::new(1).fill(&mut bytes);
+            let piece = Piece::Regrouped(Piece::Whole(bytes.clone().into()).into(), regrouping);
+            regrouping.apply(&mut bytes);
+            reads_as(&piece, &bytes);
+        }
+    }
+
+    fn reads_as(piece: &Piece, whole: &[u8]) {
+        assert_eq!(piece.len(), whole.len());
         for start in 0..piece.len() {
-            let mut out = vec![99; (piece.len() - start).min(7)];
-            piece.read_into(start, &mut out).unwrap();
-            assert_eq!(out, whole[start..][..out.len()]);
+            for most in [7, usize::MAX] {
+                let mut out = vec![99; (piece.len() - start).min(most)];
+                piece.read_into(start, &mut out).unwrap();
+                assert_eq!(out, whole[start..][..out.len()]);
+            }
         }
     }
 }

@@ -1,7 +1,5 @@
 //! On a link with `Ballast`: slows the kernels that read experts straight from RAM. See `ballast.cu`.
 
-use std::ops::Range;
-
 use bytemuck::{Pod, Zeroable};
 use esker_device::Result;
 
@@ -17,8 +15,6 @@ const MOST_BLOCKS: usize = 64;
 struct BallastParameters {
     jobs: u64,
     ballast: u64,
-    pool_start: u64,
-    pool_end: u64,
     words_each: u64,
     ballast_words: u32,
     places: u32,
@@ -36,11 +32,9 @@ impl SlowReads {
         catalog.kernel(KernelSpec::new("ballast.cu", "read_ballast"), 0)
     }
 
-    pub fn new(kernel: KernelId, ballast: &Ballast, pool: Range<u64>, expert_bytes: usize) -> Self {
+    pub fn new(kernel: KernelId, ballast: &Ballast, expert_bytes: usize) -> Self {
         let parameters = BallastParameters {
             ballast: ballast.address(),
-            pool_start: pool.start,
-            pool_end: pool.end,
             words_each: (ballast.bytes_after(expert_bytes) / size_of::<u64>()) as u64,
             ballast_words: (Ballast::BYTES / size_of::<u64>()) as u32,
             ..Zeroable::zeroed()
@@ -81,14 +75,14 @@ mod tests {
         let (kernel, ballast) = (SlowReads::kernel(&mut catalog), context.ballast().unwrap());
         let kernels = compiler.build(&context, &catalog.specs(), |_, _| {}).unwrap();
         let queue = catalog.into_queue(stream, &kernels, 0).unwrap();
-        // Addresses and counts: two experts in RAM, one in the pool, and an empty place.
-        let jobs = [[500u64, 1], [1000, 1], [2000, 2], [3000, 0]].map(|[address, count]| [address, count, 0, 0]);
+        // Two experts in RAM, one on the card, and an empty place.
+        let jobs = [[1u64, 1], [1, 0], [2, 1], [0, 1]].map(|[count, is_in_ram]| [0, count, 0, is_in_ram << 32]);
         queue.stream.upload(buffer.address(), &jobs).unwrap();
         // The kernel copies any word that is not zero to the first.
         let is_read = |word: u64| {
             let ([first, marked], mut seen) = ([0, word].map(|word| ballast.address() + 8 * word), [0u64]);
             queue.stream.memset(first, 0, Ballast::BYTES).and_then(|()| queue.stream.memset(marked, 1, 1)).unwrap();
-            SlowReads::new(kernel, ballast, 1000..2000, 800).follow(&queue, buffer.address(), jobs.len()).unwrap();
+            SlowReads::new(kernel, ballast, 800).follow(&queue, buffer.address(), jobs.len()).unwrap();
             let copy = queue.stream.copy(buffer.address() + 1024, first, 8);
             copy.and_then(|()| queue.stream.download(&mut seen, buffer.address() + 1024)).unwrap();
             seen == [1]

@@ -1,6 +1,6 @@
 //! The product kernels on a matrix of their own, so that a probe can time what a model will run.
 
-use esker_device::Result;
+use esker_device::{Cores, Result};
 use esker_model::Matrix;
 use esker_plan::Arch;
 use esker_quant::Format;
@@ -8,6 +8,7 @@ use esker_quant::Format;
 use crate::catalog::{Catalog, Hardware, Queue};
 use crate::compiler::Compiler;
 use crate::driver::{Context, DeviceBuffer, Graph, PinnedBuffer, Stream};
+use crate::link::{Link, copy_from};
 use crate::products::{Projection, Source};
 use crate::scratch::{Pass, Rows, Scratch};
 
@@ -25,6 +26,8 @@ const LINK_ROWS: usize = 8;
 
 /// Of the matrix in RAM, which then has 9 MiB.
 const ROWS_IN_RAM: usize = 8192;
+
+const EXPERT_BYTES: usize = 2 << 20;
 
 const CHAIN_LINKS: usize = 32;
 
@@ -49,6 +52,16 @@ pub struct Trial {
 fn blank_projection(catalog: &mut Catalog, format: Format, rows: usize) -> Result<Projection> {
     let data = vec![0; rows * format.row_bytes(COLS)].into();
     Projection::new(catalog, Source::Plain, &[&Matrix { format, rows, cols: COLS, data }])
+}
+
+/// The bytes a second at which the cores pass experts that are not pinned to the link. They lie in `source`.
+pub fn staging_speed(context: &Context, cores: &dyn Cores, source: &[u8]) -> Result<f64> {
+    let (mut link, to) = (Link::new(context)?, DeviceBuffer::new(context, EXPERT_BYTES)?);
+    let read = |number: usize, offset, out: &mut [u8]| {
+        copy_from(&source[number % (source.len() / EXPERT_BYTES) * EXPERT_BYTES..])(offset, out)
+    };
+    let pinned = link.measure(to.address(), EXPERT_BYTES)?;
+    Ok(EXPERT_BYTES as f64 / link.measure_staging(cores, (to.address(), EXPERT_BYTES), pinned, read)?)
 }
 
 impl Trial {

@@ -42,6 +42,11 @@ impl Arch {
     pub fn copies_in_background(self) -> bool {
         matches!(self, Self::Sm(80..))
     }
+
+    /// Whether a running graph sees what is copied to the card meanwhile. AMD's copies go round the card's cache.
+    pub fn sees_copies_while_running(self) -> bool {
+        matches!(self, Self::Sm(_))
+    }
 }
 
 impl fmt::Display for Arch {

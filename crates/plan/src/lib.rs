@@ -5,6 +5,7 @@
 mod arch;
 pub mod cache;
 mod cost;
+pub mod guesses;
 mod neighbours;
 mod offers;
 mod peering;

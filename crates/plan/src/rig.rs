@@ -104,6 +104,9 @@ pub struct Ram {
     pub bandwidth_gbs: f64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub available_gib: Option<f64>,
+    /// How fast all cores pass what is not pinned to a link.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub staging_gbs: Option<f64>,
     /// What the system lets the cards reach.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pinnable_gib: Option<f64>,
@@ -200,6 +203,7 @@ impl Rig {
         within("ram.available_gib", ram.available_gib, 0.0..=ram.gib)?;
         within("ram.pinnable_gib", ram.pinnable_gib, 0.0..=ram.gib)?;
         within("ram.bandwidth_gbs", ram.bandwidth_gbs, SPEEDS)?;
+        within("ram.staging_gbs", ram.staging_gbs, SPEEDS)?;
         within("disk_gbs", self.disk_gbs, SPEEDS)?;
         within("the number of gpus", gpus.len() as f64, 0.0..=MOST_CARDS as f64)?;
         for (index, gpu) in gpus.iter().enumerate() {
@@ -252,7 +256,13 @@ impl Rig {
             version: VERSION,
             os: Os::Linux,
             cpu: Cpu { cores: 0, efficiency_cores: 0, numa_nodes: 0, isa: Isa::Portable, per_core },
-            ram: Ram { gib: 0.0, bandwidth_gbs: 0.0, available_gib: Some(0.0), pinnable_gib: Some(0.0) },
+            ram: Ram {
+                gib: 0.0,
+                bandwidth_gbs: 0.0,
+                staging_gbs: Some(0.0),
+                available_gib: Some(0.0),
+                pinnable_gib: Some(0.0),
+            },
             disk_gbs: Some(0.0),
             gpus: vec![gpu],
         }

@@ -5,6 +5,7 @@ use std::sync::Mutex;
 
 use esker_cpu::Workers;
 use esker_device::{Cores, Error, ExpertJob, Misses, Result};
+use esker_gpu::driver::Context;
 use esker_model::{Experts, Matrix, MatrixStack};
 use esker_os::{HUGE_PAGE_BYTES, HugeBuffer};
 use esker_plan::rig::CoreSpeeds;
@@ -25,13 +26,17 @@ const POOL_BYTES: [usize; 2] = [128 << 20, 768 << 20];
 const EXPERTS_AT_ONCE: usize = 4;
 const PROMPT_ROWS: usize = 16;
 
-/// The RAM's GB/s, and what each core does. Together the workers are like so many fast `cores`.
-pub fn measure(workers: &Workers, cores: f64) -> Result<(f64, CoreSpeeds)> {
+/// The RAM's GB/s, what each core does, and the GB/s at which all stage experts for `card`. Together the workers are
+/// like so many fast `cores`.
+pub fn measure(workers: &Workers, cores: f64, card: Option<&Context>) -> Result<(f64, CoreSpeeds, Option<f64>)> {
     let available = esker_os::ram().map_or(usize::MAX, |ram| ram.available);
     let bytes = (workers.threads() * POOL_BYTES_PER_THREAD).min(available / 4).clamp(POOL_BYTES[0], POOL_BYTES[1]);
     let mut pool = spread_over_nodes(workers, bytes)?;
     workers.wake();
-    let measured = measure_in(workers, cores, &mut pool);
+    let measured = measure_in(workers, cores, &mut pool).and_then(|(reading, per_core)| {
+        let staging = card.map(|card| esker_gpu::staging_speed(card, workers, &pool)).transpose()?;
+        Ok((reading, per_core, staging.map(|speed| rounded(speed / 1e9))))
+    });
     workers.rest();
     measured
 }

@@ -76,14 +76,22 @@ impl Probe<'_> {
         let cores = self.workers.threads();
         let (efficiency_cores, numa_nodes) = Topology::detect().efficiency_cores_and_nodes(cores);
         let cpu = Cpu { cores, efficiency_cores, numa_nodes, isa, per_core: None };
-        let (reading, per_core) = host::measure(self.workers, cpu.fast_cores_like(cores))?;
+        let link_gbs = |card: &&&OpenCard| gpus[card.index()].link_gbs;
+        let widest = working.iter().max_by(|a, b| link_gbs(a).total_cmp(&link_gbs(b))).map(|card| &card.context);
+        let (reading, per_core, staging_gbs) = host::measure(self.workers, cpu.fast_cores_like(cores), widest)?;
         let own_file = std::env::current_exe().and_then(|path| esker_os::MappedFile::open(&path)).ok();
         let mut rig = Rig {
             version: rig::VERSION,
             os: if cfg!(windows) { Os::Windows } else { Os::Linux },
             cpu: Cpu { per_core: Some(per_core), ..cpu },
             // Few threads cannot keep the RAM busy.
-            ram: Ram { gib: 0.0, bandwidth_gbs: reading.max(links), available_gib: None, pinnable_gib: None },
+            ram: Ram {
+                gib: 0.0,
+                bandwidth_gbs: reading.max(links),
+                staging_gbs,
+                available_gib: None,
+                pinnable_gib: None,
+            },
             disk_gbs: own_file.and_then(|file| disk_gbs(&file.into(), self.workers).ok()?),
             gpus,
         };

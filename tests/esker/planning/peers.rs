@@ -5,9 +5,10 @@ use esker_plan::Rig;
 use super::hollow::stand_in;
 use super::{plan, planning, rig};
 
-/// An RTX 5070, and a P100 on one lane.
+/// An RTX 5070 in a slot of PCIe 3, too slow to bring its misses ahead, and a P100 on one lane.
 fn unequal() -> Rig {
     let mut both = rig("5070");
+    both.gpus[0].link_gbs = 12.0;
     both.gpus.push(esker_plan::rig::Gpu { link_gbs: 0.8, ..rig("3xp100").gpus.remove(0) });
     both
 }

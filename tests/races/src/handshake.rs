@@ -138,6 +138,10 @@ mod esker_device {
 
     pub trait Cores {
         fn run_experts(&self, misses: &Misses, out: &mut [f32]);
+
+        fn run_experts_beside(&self, misses: &Misses, out: &mut [f32], _beside: &mut dyn FnMut()) {
+            self.run_experts(misses, out);
+        }
     }
 }
 
@@ -208,7 +212,7 @@ fn step(mailbox: &mut Mailbox, inbox: &mut Inbox, tickets: Range<u32>) {
         word_at(finished).store(1, Relaxed);
     });
     while !inbox.is_routed() {
-        if !mailbox.serve(&LAYERS, &Store, &Store) {
+        if !mailbox.serve(&LAYERS, &Store, &Store, |_| {}) {
             yield_now();
         }
     }

@@ -1,12 +1,14 @@
 //! The card's part of a mixture-of-experts block. Where each expert is, it learns from a table of addresses.
 
 use esker_device::{DECODE_ROWS, Error, Result};
-use esker_model::{Experts, MatrixStack, Model};
+use esker_model::{Experts, FeedForward, Layer, MatrixStack, Model, Read};
+use esker_plan::pool::ALIGN;
+use esker_quant::Format;
 
-use super::Reader;
 use super::routing::*;
+use super::{Landing, Reader};
 use crate::catalog::{Catalog, Place, Queue, Start, Weights};
-use crate::products::{Batches, DecodeProduct, Job, Jobs, Operands, Preparation, Source, Tiles};
+use crate::products::{Batches, DecodeProduct, Job, Jobs, MOST_PARTS, Operands, Preparation, Source, Tiles};
 use crate::scratch::{Extent, Pass, Rows, Scratch};
 use crate::slow_reads::SlowReads;
 
@@ -24,6 +26,9 @@ pub struct Wiring {
     pub mailbox: u64,
     pub core_inputs: u64,
     pub core_outputs: u64,
+    /// This layer's, if the layer before guesses at it, and the next one's, if this one guesses. Else null.
+    pub boards: [u64; 2],
+    pub landing: Landing,
     pub slow_reads: Option<SlowReads>,
 }
 
@@ -39,7 +44,9 @@ pub struct ExpertBlock {
     pub used: usize,
     job_tokens: usize,
     kernels: RoutingKernels,
-    /// The router and the shared expert's first half.
+    /// If it can guess at the next layer's experts, the room that one of them takes.
+    pub guessed_bytes: Option<usize>,
+    /// The router, the shared expert's first half, and the next layer's router if it can guess.
     decode_route: DecodeProduct,
     decode_gate_up: DecodeProduct,
     /// The shared expert's second half too.
@@ -62,8 +69,22 @@ pub fn expert_stacks(catalog: &mut Catalog, Experts { gate, up, down, .. }: &Exp
     (gate_up, [part(down, down.rows, gate.matrix_bytes() + up.matrix_bytes())])
 }
 
+/// The next layer's experts, if they are chosen as these are and copies can reach a running step.
+fn guessable<'a>(catalog: &Catalog, own: &Experts, next: &'a Layer) -> Option<(&'a Experts, &'a Read)> {
+    let FeedForward::Experts(experts) = &next.ffn else { return None };
+    let is_alike = (experts.count(), experts.used) == (own.count(), own.used);
+    (is_alike && catalog.hardware.arch.sees_copies_while_running()).then_some((experts, &next.ffn_read))
+}
+
 impl ExpertBlock {
-    pub fn new(catalog: &mut Catalog, model: &Model, reader: Reader, experts: &Experts) -> Result<Self> {
+    /// `next` is the trunk's next layer.
+    pub fn new(
+        catalog: &mut Catalog,
+        model: &Model,
+        reader: Reader,
+        experts: &Experts,
+        next: Option<&Layer>,
+    ) -> Result<Self> {
         let (width, count, used, source) = (model.width, experts.count(), experts.used, reader.source);
         if used * DECODE_ROWS > 256 || count > 2048 {
             return Err(Error::Unsupported(format!(
@@ -76,10 +97,22 @@ impl ExpertBlock {
         let (shared_gate_up, shared_down) = shared.as_ref().map_or_else(Default::default, |shared| {
             (catalog.matrices(&[&shared.glu.gate, &shared.glu.up]), catalog.matrices(&[&shared.glu.down]))
         });
+        let has_room = router.len() + shared_gate_up.len() < MOST_PARTS;
+        let next = next.filter(|_| has_room).and_then(|next| guessable(catalog, experts, next));
+        let next_router = next.map(|(next, read)| {
+            let source = match read {
+                Read::Norm(gains) => Source::Norm { gains: catalog.values(gains), epsilon: model.epsilon },
+                Read::HyperConnection(_) => source,
+            };
+            (source, [catalog.rounded(&next.router, Format::Q8_0)])
+        });
+        let mut routers = vec![(source, &router[..]), (source, &shared_gate_up)];
+        routers.extend(next_router.as_ref().map(|(source, weights)| (*source, &weights[..])));
         Ok(Self {
+            guessed_bytes: next.map(|(next, _)| next.expert_bytes().next_multiple_of(ALIGN)),
             job_tokens: DecodeProduct::job_tokens(catalog.hardware),
             kernels: RoutingKernels::new(catalog, model, count, used),
-            decode_route: DecodeProduct::new(catalog, &[(source, &router), (source, &shared_gate_up)], 0)?,
+            decode_route: DecodeProduct::new(catalog, &routers, 0)?,
             decode_gate_up: DecodeProduct::new(catalog, &[(source, &gate_up)], used)?,
             decode_down: DecodeProduct::new(catalog, &[(Source::Glu, &down), (Source::Glu, &shared_down)], used)?,
             router: Tiles::new(catalog, source, &router),
@@ -105,9 +138,12 @@ impl ExpertBlock {
         self.shared.as_ref().map_or(0, |shared| shared.gate_up.outputs())
     }
 
-    pub fn scratch(&self, extent: Extent) -> Scratch<usize> {
+    pub fn scratch(&self, extent: Extent, decoding: bool) -> Scratch<usize> {
         let (Extent { span, chunk }, uses) = (extent, extent.chunk * self.used);
+        let guessed_bytes = self.guessed_bytes.filter(|_| decoding);
         let own = Scratch {
+            next_logits: guessed_bytes.map_or(0, |_| Rows::bytes(span, self.router.outputs())),
+            landing: guessed_bytes.map_or(0, Landing::bytes),
             router: Rows::bytes(span, self.router.outputs()),
             chosen: 4 * span * self.used,
             weights: 4 * span * self.used,
@@ -149,8 +185,9 @@ impl ExpertBlock {
         let (input, logits, scratch) = (self.reader.input(pass), self.logits(pass), &pass.scratch);
         let [_, _, shared_hidden, _] = self.buffers(pass);
         self.reader.read(queue, pass)?;
-        let operands = [Operands::new(input, logits), Operands::new(input, shared_hidden)];
-        self.decode_route.run(queue, pass, &operands, None)?;
+        let (next_logits, [board, next_board]) = (Rows { address: scratch.next_logits, ..logits }, wiring.boards);
+        let operands = [logits, shared_hidden, next_logits].map(|output| Operands::new(input, output));
+        self.decode_route.run(queue, pass, &operands[..if next_board == 0 { 2 } else { 3 }], None)?;
         let parameters = ChooseParameters {
             logits: logits.address,
             table: wiring.table,
@@ -165,12 +202,17 @@ impl ExpertBlock {
             mailbox_x: wiring.core_inputs,
             input: input.address,
             gains: queue.address(self.reader.source.gains()),
+            board,
+            next_board,
+            next_logits: next_logits.address,
+            landed: wiring.landing.flag(wiring.layer, 0),
+            landing: wiring.landing.place(wiring.layer, 0),
             logits_stride: logits.stride as u32,
             rows: pass.rows as u32,
             layer: wiring.layer as u32,
             job_tokens: if pass.rows == 1 { 1 } else { self.job_tokens as u32 },
             epsilon: self.reader.source.epsilon(),
-            padding: 0,
+            place_bytes: wiring.landing.place_bytes as u32,
         };
         queue.launch(self.kernels.choose, [1, 1], 256, Start::Early, &parameters)?;
         self.run_jobs(queue, pass, wiring)

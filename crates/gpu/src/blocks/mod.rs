@@ -4,6 +4,7 @@ mod dense;
 mod draft;
 mod experts;
 mod head;
+mod landing;
 mod mixer;
 mod ngram;
 mod reader;
@@ -18,6 +19,7 @@ use esker_device::Result;
 use esker_model::{FeedForward, Model};
 pub use experts::{ExpertBlock, Wiring, expert_stacks};
 pub use head::Head;
+pub use landing::Landing;
 pub use mixer::{Core, MixerBlock};
 use ngram::NgramBlock;
 use reader::Reader;
@@ -54,7 +56,8 @@ pub struct Blocks {
 impl Blocks {
     pub fn new(catalog: &mut Catalog, model: &Model, range: Range<usize>, cache: CacheShape) -> Result<Self> {
         let (mut layers, mut sequence_bytes, mut other_specs) = (Vec::new(), SequenceBytes::default(), Vec::new());
-        for layer in &model.layers[range.clone()] {
+        let trunk = &model.layers[..model.layers.len() - usize::from(model.draft.is_some())];
+        for (index, layer) in range.clone().zip(&model.layers[range.clone()]) {
             let ngram = layer
                 .ngram
                 .as_ref()
@@ -66,9 +69,9 @@ impl Blocks {
             let reader = Reader::new(catalog, model, &layer.ffn_read)?;
             let ffn = match &layer.ffn {
                 FeedForward::Dense(glu) => FeedForwardBlock::Dense(DenseBlock::new(catalog, reader, glu)?.into()),
-                FeedForward::Experts(experts) => {
-                    FeedForwardBlock::Experts(ExpertBlock::new(catalog, model, reader, experts)?.into())
-                }
+                FeedForward::Experts(experts) => FeedForwardBlock::Experts(
+                    ExpertBlock::new(catalog, model, reader, experts, trunk.get(index + 1))?.into(),
+                ),
             };
             layers.push(LayerBlocks { ngram, mixer, ffn });
         }
@@ -94,7 +97,7 @@ impl Blocks {
             let ngram = layer.ngram.as_ref().map_or_else(Scratch::default, |block| block.scratch(extent));
             layer.mixer.scratch(extent, decoding).or(ngram).or(match &layer.ffn {
                 FeedForwardBlock::Dense(block) => block.scratch(extent),
-                FeedForwardBlock::Experts(block) => block.scratch(extent),
+                FeedForwardBlock::Experts(block) => block.scratch(extent, decoding),
             })
         };
         let draft = self.draft.as_ref().map_or_else(Scratch::default, |block| block.scratch(extent));

@@ -42,12 +42,17 @@ pub struct ChooseParameters {
     pub mailbox_x: u64,
     pub input: u64,
     pub gains: u64,
+    pub board: u64,
+    pub next_board: u64,
+    pub next_logits: u64,
+    pub landed: u64,
+    pub landing: u64,
     pub logits_stride: u32,
     pub rows: u32,
     pub layer: u32,
     pub job_tokens: u32,
     pub epsilon: f32,
-    pub padding: u32,
+    pub place_bytes: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]

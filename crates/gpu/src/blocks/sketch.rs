@@ -44,7 +44,7 @@ impl Sketch {
         (members > 2 && matrix.cols.is_multiple_of(32)).then(|| {
             let (pairs, module) = (groups.div_ceil(2), KernelSpec::new("sketch.cu", ""));
             let shared_bytes = 2 * pairs * 40 + groups * 144 + 4 * WARPS;
-            let module = module.define("FORMAT", matrix.format).define("WIDTH", matrix.cols);
+            let module = module.define("FORMAT", matrix.decoder()).define("WIDTH", matrix.cols);
             let module = module.define("VOCABULARY", matrix.rows).define("CLASSES", classes);
             let module = module.define("MEMBERS", members).define("SHARED_BYTES", shared_bytes);
             Self {

@@ -102,6 +102,13 @@ entry_points! {
 }
 
 entry_points! {
+    /// Writes a word after a stream's earlier work.
+    SignalApi {
+        write = cuStreamWriteValue32_v2(Handle, u64, u32, u32);
+    }
+}
+
+entry_points! {
     /// Copies straight from one card to another.
     PeerApi {
         can_reach = cuDeviceCanAccessPeer(*mut i32, i32, i32);
@@ -115,6 +122,7 @@ pub struct Cuda {
     pub green: Option<GreenApi>,
     pub parameters: Option<ParameterApi>,
     pub peers: Option<PeerApi>,
+    pub signals: Option<SignalApi>,
 }
 
 /// `None` if there is no card.
@@ -126,8 +134,8 @@ pub fn start(library: &'static Library) -> Result<Option<Api>> {
     };
     let lacks = |symbol| too_old(format!("it lacks {symbol}"));
     let (green, parameters) = (GreenApi::resolve(library).ok(), ParameterApi::resolve(library).ok());
-    let peers = PeerApi::resolve(library).ok();
-    let own = Own::Cuda(Cuda { api: CudaApi::resolve(library).map_err(lacks)?, green, parameters, peers });
+    let (peers, signals) = (PeerApi::resolve(library).ok(), SignalApi::resolve(library).ok());
+    let own = Own::Cuda(Cuda { api: CudaApi::resolve(library).map_err(lacks)?, green, parameters, peers, signals });
     let mut api = Api { calls: Calls::resolve(library).map_err(lacks)?, own, version: (0, 0) };
     // SAFETY: the call takes no pointers.
     match unsafe { (api.init)(0) } {

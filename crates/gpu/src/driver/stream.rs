@@ -4,6 +4,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use bytemuck::Pod;
+use esker_device::Error;
 use esker_plan::Arch;
 
 use super::api::{Handle, Own};
@@ -103,6 +104,15 @@ impl Stream {
             }),
             None => self.copy(to, from, bytes),
         }
+    }
+
+    /// Queues a word that tells a running kernel that the earlier copies are over. It holds the next copy up for
+    /// about 1 µs, where a small copy would for 9. Not every driver can.
+    pub fn signal(&self, to: u64, word: u32) -> Result<()> {
+        let signals = self.context.api().cuda().and_then(|cuda| cuda.signals.as_ref());
+        let signals = signals.ok_or_else(|| Error::Unsupported("this driver cannot signal a kernel".into()))?;
+        // SAFETY: the stream is alive, and the driver checks the address.
+        self.context.call("signal a kernel", |_| unsafe { (signals.write)(self.handle, to, word, 0) })
     }
 
     /// Queues a fill.

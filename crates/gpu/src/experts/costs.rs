@@ -9,7 +9,7 @@ use esker_plan::share::MissCosts;
 
 use super::Store;
 use super::mailbox::Mailbox;
-use crate::link::{Link, PIECE_BYTES, fill_in_parallel};
+use crate::link::Link;
 
 /// A flag's way to the host and back, with the rows that follow it. On an H200 with PCIe 5, posting
 /// adds 2 µs to `choose`, the flag's trip takes about as long, and `combine` takes 1 µs more.
@@ -22,7 +22,7 @@ pub fn measure(
     shapes: &[LayerExperts],
     store: &Store,
     mailbox: &mut Mailbox,
-    link: &Link,
+    link: &mut Link,
     cores: &dyn Cores,
     spare: u64,
     link_fraction: Option<f64>,
@@ -56,20 +56,19 @@ pub fn measure(
         median(&mut work, experts as usize)
     };
     let (one, five, busy) = (run(1, 1)?, run(5, 1)?, run(5, 9)?);
-    let mut copy = vec![1; bytes];
-    let mut stage = |layer, place| {
-        fill_in_parallel(cores, &mut copy, 0, PIECE_BYTES, &|offset, out| {
-            store.read(layer, holder(layer, place), offset, out)
-        })
+    let (pinned, unread) = (link.measure(spare, bytes)?, Vec::from_iter(fresh.take(128)));
+    let read = |number: usize, offset, out: &mut [u8]| {
+        let (layer, place) = unread[number % unread.len()];
+        store.read(layer, holder(layer, place), offset, out)
     };
-    let (staging, link) = (median(&mut stage, 1)?, link.measure(spare, bytes)?);
+    let staging = link.measure_staging(cores, (spare, bytes), pinned, read)?;
 
     let first_use = ((five - one) / 4.0).clamp(five / 10.0, five / 5.0);
     let costs = |shape: &LayerExperts| {
         let size = shape.bytes_each as f64 / bytes as f64;
         MissCosts {
-            link: size * link,
-            link_read: size * link,
+            link: size * pinned,
+            link_read: size * pinned,
             core_start: HANDSHAKE_SECONDS + (one - first_use).max(0.0),
             core_first_use: size * first_use,
             core_further_use: size * (busy - five).max(0.0) / 40.0,

@@ -19,7 +19,7 @@ impl Tier {
     /// Runs what the card has posted, if anything, reading what RAM lacks. The card is idle.
     pub fn serve_from_disk(&mut self, cache: &Cache) -> Result<()> {
         if self.peer.is_some() {
-            self.serve();
+            self.serve_cores();
         }
         let Some((layer, uses)) = self.mailbox.posted() else { return Ok(()) };
         let (model, mut done) = (self.model.clone(), 0);

@@ -84,15 +84,25 @@ impl Mailbox {
         self.answer(0);
     }
 
-    /// Runs what a decode step has posted, if anything, and says whether it has. Makes no driver call.
-    pub fn serve(&mut self, layers: &[Layer], store: &Store, cores: &dyn Cores) -> bool {
+    /// Runs what a decode step has posted, if anything, and says whether it has. While the other workers start on it,
+    /// this thread calls `beside` with its `load`.
+    pub fn serve(
+        &mut self,
+        layers: &[Layer],
+        store: &Store,
+        cores: &dyn Cores,
+        mut beside: impl FnMut([usize; 2]),
+    ) -> bool {
         let Some((layer, uses)) = self.posted() else { return false };
         self.clear();
         for place in 0..uses {
             let (expert, row) = self.posted_use(place);
             self.add(store.offset(layer, expert), row);
         }
-        self.run(layers, layer, store, cores);
+        let load = self.load();
+        self.with_misses(0, layers, layer, store, |misses, out| {
+            cores.run_experts_beside(misses, out, &mut || beside(load))
+        });
         self.answer(uses);
         true
     }
@@ -123,12 +133,20 @@ impl Mailbox {
 
     /// `run`, for uses whose outputs start at place `first`.
     pub fn run_from(&mut self, first: usize, layers: &[Layer], layer: usize, store: &Store, cores: &dyn Cores) {
+        self.with_misses(first, layers, layer, store, |misses, out| cores.run_experts(misses, out));
+    }
+
+    fn with_misses(
+        &mut self,
+        first: usize,
+        layers: &[Layer],
+        layer: usize,
+        store: &Store,
+        run: impl FnOnce(&Misses, &mut [f32]),
+    ) {
         let (Some(experts), Some(&last_row)) = (experts_of(&layers[layer]), self.rows.iter().max()) else { return };
         let x = &self.inputs.as_slice()[..(last_row as usize + 1) * self.width];
         let misses = Misses { layer: experts, weights: store.weights(layer), jobs: &self.jobs, inputs: &self.rows, x };
-        cores.run_experts(
-            &misses,
-            &mut self.outputs.as_mut_slice()[first * self.width..][..self.rows.len() * self.width],
-        );
+        run(&misses, &mut self.outputs.as_mut_slice()[first * self.width..][..self.rows.len() * self.width]);
     }
 }

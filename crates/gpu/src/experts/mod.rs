@@ -3,6 +3,7 @@
 mod cache;
 mod costs;
 mod disk;
+mod guesses;
 mod mailbox;
 mod peer;
 mod profile;
@@ -18,6 +19,7 @@ pub use cache::Cache;
 pub use disk::first_holders;
 use esker_model::{Experts, FeedForward, Layer};
 use esker_plan::pool::{ALIGN, LayerExperts};
+pub use guesses::Guesses;
 pub use peer::Peer;
 pub use profile::Profile;
 pub use store::Store;

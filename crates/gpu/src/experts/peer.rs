@@ -158,7 +158,7 @@ impl Peer {
         let uses_per_input = if self.own.iter().all(|one_use| one_use.row == first.row) { count } else { 1 };
         let (jobs, inputs) = self.request.0.as_mut_slice::<u8>().split_at_mut(self.job_bytes);
         let (jobs, inputs) = (bytemuck::cast_slice_mut::<u8, Job>(jobs), bytemuck::cast_slice_mut::<u8, f32>(inputs));
-        Job::list(jobs, self.own.iter().map(|one_use| one_use.address));
+        Job::list(jobs, self.own.iter().map(|one_use| one_use.address), false);
         for (input, one_use) in inputs.chunks_exact_mut(width).zip(self.own.iter().step_by(uses_per_input)) {
             input.copy_from_slice(&x[one_use.row * width..][..width]);
         }

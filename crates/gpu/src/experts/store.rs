@@ -134,6 +134,11 @@ impl Store {
         self.layers.iter().map(|layer| layer.pinned * layer.bytes_each).sum()
     }
 
+    /// Of the experts that have a place.
+    pub fn unpinned_share(&self) -> f64 {
+        1.0 - self.pinned_bytes() as f64 / self.held_bytes() as f64
+    }
+
     /// Of the experts that have no place.
     pub fn lacking_bytes(&self) -> usize {
         self.layers.iter().map(|layer| (layer.places.len() - layer.holders.len()) * layer.bytes_each).sum()

@@ -1,12 +1,13 @@
 //! Brings a prompt's missing experts past the card, layer by layer.
 //!
 //! Two staging areas take turns. While the card still works towards a layer's routing, the link fills that layer's area
-//! with the likeliest experts. Once the routing is known, the cores take the least used of the rest and the link brings
+//! with the likeliest experts, as many as it had time for in the layers before. Once the routing is known, the cores take the least used of the rest and the link brings
 //! the others. The host waits for each routing, so all earlier work on an area is over before it is filled again.
 
 use std::time::Instant;
 
 use esker_device::Result;
+use esker_model::Mixer;
 use esker_plan::cache::LAST_ROWS;
 use esker_plan::share::Miss;
 
@@ -38,8 +39,10 @@ pub struct Streaming {
     staged: Vec<u32>,
     areas: [u64; 2],
     area_bytes: usize,
-    /// The card's time for one layer of this span.
-    layer_seconds: f64,
+    /// When the link became free for a layer's guesses, and when that layer's routing was known.
+    window: [Event; 2],
+    /// The time between them in this span's last layers with attention, and with a delta net. At first an estimate.
+    window_seconds: [f64; 2],
 }
 
 impl Streaming {
@@ -57,7 +60,8 @@ impl Streaming {
             staged: Vec::with_capacity(experts),
             areas: [0; 2],
             area_bytes: 0,
-            layer_seconds: 0.0,
+            window: [Event::timed(context)?, Event::timed(context)?],
+            window_seconds: [0.0; 2],
         })
     }
 }
@@ -66,7 +70,8 @@ impl Tier {
     /// How many of a layer's experts the link brings in `seconds`, if it may take any that it likes.
     fn guesses(&self, layer: usize, seconds: f64) -> usize {
         let costs = &self.costs[layer];
-        if costs.link_fraction.is_some_and(|fraction| fraction < 1.0) { 0 } else { (seconds / costs.link) as usize }
+        let each = costs.link.max(self.store.unpinned_share() * costs.staging);
+        if costs.link_fraction.is_some_and(|fraction| fraction < 1.0) { 0 } else { (seconds / each) as usize }
     }
 
     /// The most experts that any layer stages for a span of `rows` rows.
@@ -82,7 +87,7 @@ impl Tier {
     pub fn begin_span(&mut self, start: u64, area_bytes: usize, layer_seconds: f64) {
         let streaming = &mut self.streaming;
         (streaming.areas, streaming.area_bytes) = ([start, start + area_bytes as u64], area_bytes);
-        streaming.layer_seconds = layer_seconds;
+        streaming.window_seconds = [layer_seconds; 2];
     }
 
     /// Runs the experts of a span whose routing is queued.
@@ -100,10 +105,15 @@ impl Tier {
         let (layer, uses) = (wiring.layer, span.rows * block.used);
         // SAFETY: the buffer is read only after the wait below, and was last read before this call.
         unsafe { queue.stream.download_async(self.streaming.chosen.host(), span.scratch.chosen, 4 * uses) }?;
+        self.streaming.window[1].record(&queue.stream)?;
         flush(&queue.stream)?;
-        self.stage_guesses(cache, link, layer)?;
+        self.streaming.window[0].record(&link.stream)?;
+        let kind = usize::from(matches!(self.model.layers[self.layers.start + layer].mixer, Mixer::DeltaNet(_)));
+        self.stage_guesses(cache, link, layer, uses, self.streaming.window_seconds[kind])?;
         flush(&link.stream)?;
         queue.stream.synchronize()?;
+        let Streaming { window: [free, routed], window_seconds, .. } = &mut self.streaming;
+        window_seconds[kind] = if free.is_done()? { routed.elapsed_since(free)?.as_secs_f64() } else { 0.0 };
 
         let core_uses = self.share_out(cache, layer, span.rows, block.used);
         if core_uses > 0 {
@@ -137,12 +147,15 @@ impl Tier {
         self.keep_hot(cache, queue, layer)
     }
 
-    fn stage_guesses(&mut self, cache: &Cache, link: &mut Link, layer: usize) -> Result<()> {
+    /// As many as arrive in `seconds`, and leave room in the area for what the layer's `uses` may want besides.
+    fn stage_guesses(&mut self, cache: &Cache, link: &mut Link, layer: usize, uses: usize, seconds: f64) -> Result<()> {
         self.ranking.clear();
         let in_ram = cache.missing(layer).filter(|&expert| self.store.holds(layer, expert));
         self.ranking.extend(in_ram.map(|expert| (self.popularity.chance(layer, expert), expert)));
         self.ranking.sort_unstable_by(|a, b| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1)));
-        let guesses = self.guesses(layer, self.streaming.layer_seconds);
+        let room = self.streaming.area_bytes / cache.shapes[layer].bytes_each;
+        let spare = if room >= cache.missing(layer).count() { room } else { room.saturating_sub(uses) };
+        let guesses = self.guesses(layer, seconds).min(spare);
         let Streaming { wanted, staged, areas, .. } = &mut self.streaming;
         areas.swap(0, 1);
         staged.clear();

@@ -9,10 +9,11 @@ use esker_model::{Layer, Model};
 use esker_plan::cache::{Popularity, Room, Swap};
 use esker_plan::share::{MissCosts, Slowness};
 
+use super::guesses::Sources;
 use super::mailbox::{MOST_USES, Mailbox};
 use super::streaming::Streaming;
 use super::traffic::Traffic;
-use super::{Cache, Peer, Profile, Store, Vacancies, costs, experts_of, shapes};
+use super::{Cache, Guesses, Peer, Profile, Store, Vacancies, costs, experts_of, shapes};
 use crate::driver::{Context, Stream};
 use crate::link::{Link, flush};
 
@@ -20,7 +21,7 @@ use crate::link::{Link, flush};
 const PROMPT_RUNS: f64 = 4.0;
 const DECODE_RUNS: f64 = 512.0;
 
-/// The card's table of shares is made anew when the cores' speed has changed by this share.
+/// The card's table of shares is made anew when the cores' speed or the guesses' chance has changed by this share.
 const STALE_CHANGE: f64 = 0.1;
 
 pub struct Tier {
@@ -34,6 +35,9 @@ pub struct Tier {
     /// Kept, since freeing its pinned RAM would wait for the card that waits for the cores.
     failed_peer: Option<Peer>,
     vacancies: Vacancies,
+    pub guesses: Guesses,
+    /// The guesses' mean chance in the card's table of shares. It is 0 while steps make none.
+    guess_chance: f64,
     pub(super) streaming: Streaming,
     pub(super) costs: Vec<MissCosts>,
     pub(super) prompt_slowness: Slowness,
@@ -57,6 +61,7 @@ pub struct Tier {
 
 impl Tier {
     /// Misses all go to the cores until `calibrate`.
+    #[allow(clippy::too_many_arguments)]
     pub fn new(
         context: &Context,
         model: Arc<Model>,
@@ -65,6 +70,7 @@ impl Tier {
         store: Store,
         profile: Profile,
         popularity: Popularity,
+        guesses: Guesses,
     ) -> Result<Self> {
         let shapes = shapes(&model.layers[capacity.layers.clone()]);
         let most_used = model.layers.iter().filter_map(experts_of).map(|experts| experts.used).max().unwrap_or(0);
@@ -77,6 +83,8 @@ impl Tier {
             peer: None,
             failed_peer: None,
             popularity,
+            guesses,
+            guess_chance: 0.0,
             moved: Vec::with_capacity(2 * DECODE_ROWS * most_used * shapes.len()),
             costs: Vec::new(),
             prompt_slowness: Slowness::new(PROMPT_RUNS),
@@ -97,10 +105,10 @@ impl Tier {
         })
     }
 
-    /// Where the card sees the mailbox, the cores' inputs, their outputs, and the vacancies.
-    pub fn addresses(&self) -> [u64; 4] {
+    /// Where the card sees the mailbox, the cores' inputs, their outputs, the vacancies, and the guesses' boards.
+    pub fn addresses(&self) -> [u64; 5] {
         let [mailbox, inputs, outputs] = self.mailbox.addresses();
-        [mailbox, inputs, outputs, self.vacancies.address()]
+        [mailbox, inputs, outputs, self.vacancies.address(), self.guesses.address()]
     }
 
     fn own_layers(&self) -> &[Layer] {
@@ -108,7 +116,7 @@ impl Tier {
     }
 
     /// Measures the link and the cores. `spare` is room for an expert.
-    pub fn calibrate(&mut self, link: &Link, spare: u64, link_fraction: Option<f64>) -> Result<()> {
+    pub fn calibrate(&mut self, link: &mut Link, spare: u64, link_fraction: Option<f64>) -> Result<()> {
         let (layers, shapes) = (&self.model.layers[self.layers.clone()], shapes(self.own_layers()));
         self.costs =
             costs::measure(layers, &shapes, &self.store, &mut self.mailbox, link, &*self.cores, spare, link_fraction)?;
@@ -128,10 +136,12 @@ impl Tier {
     }
 
     /// Whether `link_shares` now has news for the card.
-    pub fn revise_shares(&mut self) -> bool {
-        let [now, sent] = &mut self.decode_slowness;
-        let is_stale = (now.factor / sent.factor - 1.0).abs() > STALE_CHANGE;
-        *sent = if is_stale { *now } else { *sent };
+    pub fn revise_shares(&mut self, steps_guess: bool) -> bool {
+        let ([now, sent], chance) = (&mut self.decode_slowness, if steps_guess { self.guesses.chance() } else { 0.0 });
+        let is_stale = (now.factor / sent.factor - 1.0).abs().max((chance - self.guess_chance).abs()) > STALE_CHANGE;
+        if is_stale {
+            (*sent, self.guess_chance) = (*now, chance);
+        }
         is_stale
     }
 
@@ -145,8 +155,20 @@ impl Tier {
     pub fn link_shares(&self, layer: usize) -> impl Iterator<Item = u8> {
         let left = 1.0 - self.peer.as_ref().map_or(0.0, |peer| peer.share(layer));
         let left = move |misses: u32| (left * f64::from(misses)).ceil() as usize;
-        let costs = self.costs[layer].with(self.decode_slowness[1]);
+        let costs = self.decode_costs(layer);
         (0..=256).map(move |misses| costs.decode_link_share(left(misses)).min(255) as u8)
+    }
+
+    /// As the card's table of shares has them.
+    fn decode_costs(&self, layer: usize) -> MissCosts {
+        let chance = if self.guesses.covers(layer + 1) { self.guess_chance } else { 0.0 };
+        esker_plan::guesses::crowded(self.costs[layer].with(self.decode_slowness[1]), chance)
+    }
+
+    /// Whether the link is free to bring experts on a guess.
+    pub fn can_guess(&self) -> bool {
+        let is_fixed = self.costs.first().is_none_or(|costs| costs.link_fraction.is_some_and(|it| it < 1.0));
+        self.guesses.covers_any() && !is_fixed && self.store.pinned_bytes() > 0
     }
 
     /// Has `stream` wait for the experts that are on their way. Only `addresses` hold slots from now on.
@@ -184,7 +206,7 @@ impl Tier {
         let Some((costs, &bytes)) = layers.max_by_key(|&(_, bytes)| bytes) else { return Ok(()) };
         let spare_experts = self.traffic.spare_seconds(Instant::now(), costs.link_read) / costs.link;
         self.credit_bytes = self.credit_bytes.min(bytes) + (spare_experts * bytes as f64) as usize;
-        let unpinned = 1.0 - self.store.pinned_bytes() as f64 / self.store.held_bytes() as f64;
+        let unpinned = self.store.unpinned_share();
         let room = Room {
             free_slots: &self.free_slots,
             expert_bytes: &self.expert_bytes,
@@ -210,6 +232,7 @@ impl Tier {
             self.credit_bytes -= self.expert_bytes[layer];
         }
         self.admissions += self.arriving.len() as u64;
+        self.guesses.note_admissions(self.arriving.len() as f64 * costs.link);
         if self.arriving.is_empty() { Ok(()) } else { flush(&link.stream) }
     }
 
@@ -219,8 +242,39 @@ impl Tier {
         self.moved.drain(..).for_each(|(layer, expert)| cache.refresh(&self.store, layer, expert));
     }
 
-    /// Runs what the card has posted, if anything, and says whether it has.
-    pub fn serve(&mut self) -> bool {
+    /// Sees to what the card has posted, if anything, and says whether it has.
+    pub fn serve(&mut self, cache: &Cache, link: &Stream) -> bool {
+        // In this order, since the card posts a layer's guesses before its work for the cores.
+        let waiting = self.mailbox.posted().map(|(layer, _)| layer);
+        let Some(posted) = self.guesses.posted().filter(|it| !it.has_cores || waiting == Some(it.layer - 1)) else {
+            return waiting.is_some() && self.serve_cores();
+        };
+        let (before, began) = (self.decode_costs(posted.layer - 1), Instant::now());
+        let sources = Sources {
+            cache,
+            store: &self.store,
+            link,
+            costs: self.decode_costs(posted.layer),
+            read_seconds: self.costs[posted.layer - 1].link_read,
+        };
+        let layers = &self.model.layers[self.layers.clone()];
+        if posted.has_cores && self.peer.is_none() {
+            self.mailbox.serve(layers, &self.store, &*self.cores, |[experts, uses]| {
+                self.guesses.fetch(posted, before.core_seconds(experts, uses), &sources);
+            });
+            self.guesses.note_answer();
+            self.decode_slowness[0].observe(self.slowness_since(began, posted.layer - 1));
+        } else {
+            self.guesses.fetch(posted, if posted.has_cores { before.core_start } else { 0.0 }, &sources);
+            if posted.has_cores && self.serve_cores() {
+                self.guesses.note_answer();
+            }
+        }
+        true
+    }
+
+    /// `serve`, for the mailbox alone.
+    pub(super) fn serve_cores(&mut self) -> bool {
         let layers = &self.model.layers[self.layers.clone()];
         match self.peer.as_mut().map(|peer| peer.serve(&mut self.mailbox, layers, &self.store, &*self.cores)) {
             Some(Ok(has_served)) => return has_served,
@@ -232,7 +286,7 @@ impl Tier {
         }
         let Some((layer, _)) = self.mailbox.posted() else { return false };
         let began = Instant::now();
-        self.mailbox.serve(layers, &self.store, &*self.cores);
+        self.mailbox.serve(layers, &self.store, &*self.cores, |_| {});
         self.decode_slowness[0].observe(self.slowness_since(began, layer));
         true
     }

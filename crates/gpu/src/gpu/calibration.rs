@@ -25,7 +25,7 @@ impl Gpu {
 
         let Some(tier) = &mut self.tier else { return Ok(()) };
         tier.mailbox.served = 0;
-        tier.calibrate(&self.link, self.pool.address(), self.options.link_fraction)?;
+        tier.calibrate(&mut self.link, self.pool.address(), self.options.link_fraction)?;
         self.send_link_shares()
     }
 
@@ -65,7 +65,7 @@ impl Gpu {
         let (start, end) = (Event::timed(stream.context())?, Event::timed(stream.context())?);
         let (mut jobs, mut seconds) = (vec![Job::zeroed(); block.used], f64::MAX);
         for experts in addresses.chunks_exact(block.used).take(READ_TRIALS) {
-            Job::list(&mut jobs, experts.iter().copied());
+            Job::list(&mut jobs, experts.iter().copied(), true);
             stream.upload(pass.scratch.work, &jobs)?;
             start.record(stream)?;
             block.run_jobs(&self.queue, &pass, &self.wiring(layer, 1))?;

@@ -5,7 +5,7 @@ use esker_device::{Error, Input, Op, Result, Step};
 use super::{Gpu, draws_every_row, expert_block, misplaced};
 use crate::driver::Graph;
 use crate::entry::Entry;
-use crate::exchange::Exchange;
+use crate::exchange::{Exchange, Handshake};
 use crate::scratch::Pass;
 
 /// Graphs take memory on the card, so only those of 28 kinds of step are kept. An n-gram layer cuts each in two.
@@ -19,13 +19,14 @@ pub struct Uses {
     pub hits: u64,
     pub link_misses: u64,
     pub core_misses: u64,
-    /// The card's own count of `link_misses`, which wraps within weeks.
-    on_card: u32,
+    pub guessed: u64,
+    /// The card's own counts of `link_misses`, of `guessed`, and of overdue copies. They wrap within weeks.
+    on_card: [u32; 3],
 }
 
 /// A graph, and all that its launches depend on.
 pub struct Recording {
-    shape: (usize, usize, bool),
+    shape: (usize, usize, bool, bool),
     ops: Vec<Op>,
     graph: Graph,
 }
@@ -46,6 +47,10 @@ impl Gpu {
         if let Some(tier) = self.tier.as_mut().filter(|_| lacks_experts && moves_experts) {
             tier.offer_slots(&self.cache);
         }
+        self.guesses = lacks_experts && moves_experts && self.can_guess() && !self.queue.stream.is_profiling();
+        if let Some(tier) = self.tier.as_mut().filter(|_| self.guesses) {
+            tier.guesses.open(pass.rows);
+        }
         self.describe(step)?;
         self.exchange.enter(&Entry { model: &self.model, step, input });
         self.last = pass;
@@ -63,13 +68,16 @@ impl Gpu {
         // The card is now at the output head or done, and waits for nothing that the host does.
         let uses = self.note_routing(ops, pass.rows)?;
         if let Some(tier) = &mut self.tier {
+            if std::mem::take(&mut self.guesses) {
+                tier.guesses.close()?;
+            }
             tier.note_kept(&mut self.cache);
             if moves_experts {
                 tier.admit(&mut self.cache, &mut self.link, &self.queue.stream)?;
             }
         }
         self.finish()?;
-        self.count_uses(uses);
+        self.count_uses(uses, moves_experts);
         self.cutting.count_step();
         Ok(())
     }
@@ -87,8 +95,12 @@ impl Gpu {
         let entering = if matches!(ops, [Op::Ngram(_), ..]) { [0, pass.rows] } else { [pass.rows, 0] };
         self.exchange.receive(&self.queue, self.cache.table_address(0), &pass.scratch, entering)?;
         let mut unsent_rows = pass.rows;
-        for &op in ops {
+        for (number, &op) in (1..).zip(ops) {
             match op {
+                // The host has its tokens, and prepares the next step while the draft layer's keys are made.
+                Op::Follow if number == ops.len() => {
+                    return self.follow_step(step, pass, || self.exchange.send(&self.queue, unsent_rows));
+                }
                 Op::Experts(layer) => {
                     let layer = layer - self.blocks.range.start;
                     let (block, wiring) = (expert_block(&self.blocks, layer)?, self.wiring(layer, pass.rows));
@@ -110,7 +122,7 @@ impl Gpu {
 
     /// Puts the step's graph first among the recordings. False if the card has no room for it.
     fn record(&mut self, step: &Step, ops: &[Op], pass: &Pass) -> Result<bool> {
-        let shape = (pass.rows, step.draws.len(), draws_every_row(step));
+        let shape = (pass.rows, step.draws.len(), draws_every_row(step), self.guesses);
         // The most recently used comes first.
         match self.recordings.iter().position(|recording| recording.shape == shape && recording.ops == ops) {
             Some(index) => self.recordings[..=index].rotate_right(1),
@@ -158,18 +170,25 @@ impl Gpu {
             if let Some(tier) = &mut self.tier {
                 let routing = &self.exchange.routing()[first..][..rows * used];
                 routing.chunks_exact(used).for_each(|experts| tier.popularity.observe_token(layer, experts));
+                tier.guesses.judge(layer, routing);
             }
         }
         Ok(all)
     }
 
-    fn count_uses(&mut self, all: u64) {
-        let (uses, on_card) = (&mut self.uses, self.exchange.handshake().link_uses);
-        let link = u64::from(on_card.wrapping_sub(std::mem::replace(&mut uses.on_card, on_card)));
+    fn count_uses(&mut self, all: u64, moves_experts: bool) {
+        let (uses, Handshake { link_uses, arrived, overdue, .. }) = (&mut self.uses, self.exchange.handshake());
+        let before = std::mem::replace(&mut uses.on_card, [link_uses, arrived, overdue]);
+        let [link, arrived, overdue] = std::array::from_fn(|index| uses.on_card[index].wrapping_sub(before[index]));
+        let link = u64::from(link);
         let cores = self.tier.as_mut().map_or(0, |tier| std::mem::take(&mut tier.mailbox.served));
         uses.hits += all.saturating_sub(link + cores);
         uses.link_misses += link;
         uses.core_misses += cores;
-        self.tier.iter_mut().for_each(|tier| tier.traffic.count_misses(link, cores));
+        uses.guessed += u64::from(arrived);
+        if let Some(tier) = self.tier.as_mut().filter(|_| moves_experts) {
+            tier.traffic.count_misses(link, cores);
+            tier.guesses.trust.observe_step(arrived, overdue);
+        }
     }
 }

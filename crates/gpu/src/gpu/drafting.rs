@@ -57,7 +57,7 @@ impl Gpu {
     pub(super) fn enqueue_draft_op(&self, step: &Step, op: Op, pass: &Pass) -> Result<()> {
         let (block, rows) = (self.draft_block(op)?, self.exchange.row_table());
         match op {
-            Op::Follow => self.follow(step, pass, self.drafting.embeddings.address()),
+            Op::Follow => self.follow_step(step, pass, || Ok(())),
             Op::Join { chained } => block.join(&self.queue, pass, rows, Joined::Drafting { chained }).map(drop),
             _ => {
                 let head = Pass { scratch: Scratch { residual: pass.scratch.residual, ..self.head_scratch }, ..*pass };
@@ -68,9 +68,15 @@ impl Gpu {
         }
     }
 
-    fn follow(&self, step: &Step, pass: &Pass, embeddings: u64) -> Result<()> {
+    /// `Op::Follow` in a decode step. What comes after `release` reads nothing that the host writes.
+    pub(super) fn follow_step(&self, step: &Step, pass: &Pass, release: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.follow(step, pass, self.drafting.embeddings.address(), release)
+    }
+
+    fn follow(&self, step: &Step, pass: &Pass, embeddings: u64, release: impl FnOnce() -> Result<()>) -> Result<()> {
         let block = self.draft_block(Op::Follow)?;
         let joined = block.join(&self.queue, pass, self.exchange.row_table(), Joined::Following(embeddings))?;
+        release()?;
         let layer = self.blocks.layers.len() - 1;
         let Core::Attention(core) = &self.mixer_cores[layer] else { return Err(misplaced(Op::Follow)) };
         let is_last = pass.first + pass.rows == step.rows.len();
@@ -90,7 +96,8 @@ impl Gpu {
             (first..).zip(out.chunks_exact_mut(model.width)).for_each(|(row, out)| step.embed(model, row, out));
         })?;
         self.link.precede(&self.queue.stream)?;
-        span.chunks(self.chunk.min(DraftBlock::CHUNK)).try_for_each(|pass| self.follow(step, &pass, embedded))?;
+        span.chunks(self.chunk.min(DraftBlock::CHUNK))
+            .try_for_each(|pass| self.follow(step, &pass, embedded, || Ok(())))?;
         step.saves.iter().try_for_each(|save| self.carry(save.row, self.sequences.state(save.state)))
     }
 

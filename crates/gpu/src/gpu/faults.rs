@@ -32,6 +32,11 @@ impl Cutting {
         self.steps_left > 0
     }
 
+    /// One setback may be chance. After two, the host makes no more calls to the driver while a kernel waits for it.
+    pub fn trusts_driver(&self) -> bool {
+        self.setbacks < 2
+    }
+
     pub fn for_good(&mut self) {
         self.steps_left = u64::MAX;
     }

@@ -31,11 +31,11 @@ pub use footprint::Footprint;
 pub use open::{Options, Progress, Summary, kernel_specs};
 pub use resize::VramBudget;
 
-use crate::blocks::{Blocks, Core, ExpertBlock, FeedForwardBlock, Wiring};
+use crate::blocks::{Blocks, Core, ExpertBlock, FeedForwardBlock, Landing, Wiring};
 use crate::catalog::{KernelId, Queue};
 use crate::driver::{DeviceBuffer, PinnedBuffer};
 use crate::exchange::Exchange;
-use crate::experts::{Cache, Tier, Vacancies};
+use crate::experts::{Cache, Guesses, Tier, Vacancies};
 use crate::link::{Link, flush};
 use crate::sampling::Sampler;
 use crate::scratch::{Pass, Scratch};
@@ -69,8 +69,10 @@ pub struct Gpu {
     cache: Cache,
     /// Absent when every expert stays on the card.
     tier: Option<Tier>,
-    /// Where the card sees the tier's mailbox, the cores' inputs, their outputs, and the vacancies.
-    mailbox: [u64; 4],
+    /// Where the card sees the tier's mailbox, the cores' inputs, their outputs, the vacancies, and the guesses' boards.
+    mailbox: [u64; 5],
+    /// Whether the decode step under way guesses at experts.
+    guesses: bool,
     recordings: Vec<decode::Recording>,
     cutting: faults::Cutting,
     decode_scratch: Scratch,
@@ -121,7 +123,11 @@ impl Gpu {
 
     /// `layer` counts from the card's first.
     fn wiring(&self, layer: usize, rows: usize) -> Wiring {
-        let [mailbox, core_inputs, core_outputs, vacancies] = self.mailbox;
+        let [mailbox, core_inputs, core_outputs, vacancies, boards] = self.mailbox;
+        let board = |layer: usize| {
+            let is_guessed = self.guesses && layer.checked_sub(1).and_then(|before| self.guesser(before)).is_some();
+            if is_guessed { boards + (layer * Guesses::BOARD_BYTES) as u64 } else { 0 }
+        };
         Wiring {
             layer,
             table: self.cache.table_address(layer),
@@ -132,15 +138,28 @@ impl Gpu {
             mailbox,
             core_inputs,
             core_outputs,
-            slow_reads: self.ballast_kernel.zip(self.queue.stream.context().ballast()).map(|(kernel, ballast)| {
-                SlowReads::new(
-                    kernel,
-                    ballast,
-                    self.pool.address()..self.pool_end(),
-                    self.cache.shapes[layer].bytes_each,
-                )
-            }),
+            boards: [layer, layer + 1].map(board),
+            landing: self.landing(),
+            slow_reads: self
+                .ballast_kernel
+                .zip(self.queue.stream.context().ballast())
+                .map(|(kernel, ballast)| SlowReads::new(kernel, ballast, self.cache.shapes[layer].bytes_each)),
         }
+    }
+
+    /// The layer's block, if it can guess at the experts of the next one on this card.
+    fn guesser(&self, layer: usize) -> Option<&ExpertBlock> {
+        let FeedForwardBlock::Experts(block) = &self.blocks.layers.get(layer)?.ffn else { return None };
+        (block.guessed_bytes.is_some() && layer + 1 < self.blocks.layers.len()).then_some(block)
+    }
+
+    fn landing(&self) -> Landing {
+        let sizes = (0..self.blocks.layers.len()).filter_map(|layer| self.guesser(layer)?.guessed_bytes);
+        Landing { address: self.decode_scratch.landing, place_bytes: sizes.max().unwrap_or(0) }
+    }
+
+    fn can_guess(&self) -> bool {
+        !self.cutting.is_on() && self.cutting.trusts_driver() && self.tier.as_ref().is_some_and(Tier::can_guess)
     }
 
     /// On a slowed link, holds a placed step up for the pages that its attention will read straight from RAM.
@@ -237,12 +256,13 @@ impl Gpu {
     fn serve(&mut self, is_done: fn(&Exchange) -> bool) -> Result<()> {
         flush(&self.queue.stream)?;
         let (stream, exchange, tier) = (&self.queue.stream, &self.exchange, &mut self.tier);
+        let (cache, link) = (&self.cache, &self.link.stream);
         let mut serve_until = |give_up: &dyn Fn(Instant) -> bool| {
             let mut heard = Instant::now();
             for round in 1u64.. {
                 if is_done(exchange) {
                     return true;
-                } else if tier.as_mut().is_some_and(Tier::serve) {
+                } else if tier.as_mut().is_some_and(|tier| tier.serve(cache, link)) {
                     heard = Instant::now();
                 } else if round % 1024 != 0 {
                     std::hint::spin_loop();
@@ -373,11 +393,12 @@ impl Device for Gpu {
     }
 
     fn counters(&self) -> Counters {
-        let decode::Uses { hits, link_misses, core_misses, .. } = self.uses;
+        let decode::Uses { hits, link_misses, core_misses, guessed, .. } = self.uses;
         Counters {
             hits,
             link_misses,
             core_misses,
+            guessed,
             peer_misses: self.tier.as_ref().map_or(0, Tier::peer_misses),
             experts_cached: self.cache.cached(),
             experts: self.cache.experts(),

@@ -24,7 +24,7 @@ use crate::catalog::{Catalog, Hardware};
 use crate::compiler::{Compiler, KernelSpec};
 use crate::driver::{Context, DeviceBuffer, Stream};
 use crate::exchange::{Exchange, ExchangeKernels};
-use crate::experts::{self, Cache, Profile, Store, Tier, experts_of};
+use crate::experts::{self, Cache, Guesses, Profile, Store, Tier, experts_of};
 use crate::link::{Link, PIECE_BYTES};
 use crate::mixer::CacheShape;
 use crate::sampling::Sampler;
@@ -198,7 +198,8 @@ impl Gpu {
             recordings: Vec::with_capacity(most_recordings(blocks.has_ngram())),
             seeing: tower.map(|tower| Seeing::new(context, tower)).transpose()?,
             tier: None,
-            mailbox: [0; 4],
+            mailbox: [0; 5],
+            guesses: false,
             handover: Handover::default(),
             cutting: Cutting::default(),
             head_scratch: head_sizes.at(head_start),
@@ -268,7 +269,16 @@ impl Gpu {
             self.cutting.for_good();
         }
         let (context, model, cores) = (self.queue.stream.context(), self.model.clone(), self.cores.clone());
-        let tier = Tier::new(context, model, &self.capacity, cores, store, profile, popularity)?;
+        let guessed = (0..shapes.len()).filter_map(|layer| Some((layer + 1, self.guesser(layer)?.used)));
+        let mut guessed: Vec<_> = guessed.collect();
+        if !guessed.is_empty()
+            && let Err(error) = self.link.stream.signal(self.landing().flag(0, 0), 0)
+        {
+            tracing::warn!("Experts are not fetched ahead, which is slower, because {error}");
+            guessed.clear();
+        }
+        let guesses = Guesses::new(context, shapes.len(), guessed, self.landing())?;
+        let tier = Tier::new(context, model, &self.capacity, cores, store, profile, popularity, guesses)?;
         (self.mailbox, self.tier) = (tier.addresses(), Some(tier));
         // They have the mailbox's address in them.
         self.recordings.clear();

@@ -4,14 +4,14 @@ use esker_device::{Input, Op, Result, Step};
 
 use super::{Gpu, expert_block, misplaced};
 use crate::entry::Entry;
-use crate::experts::Tier;
 use crate::link::flush;
 use crate::scratch::{Extent, Pass};
 
 impl Gpu {
     pub(super) fn read(&mut self, step: &Step, input: Input, ops: &[Op]) -> Result<()> {
         self.cores.wake();
-        if self.tier.as_mut().is_some_and(Tier::revise_shares) {
+        let steps_guess = self.can_guess();
+        if self.tier.as_mut().is_some_and(|tier| tier.revise_shares(steps_guess)) {
             self.send_link_shares()?;
         }
         let span = self.borrow_scratch(step.rows.len())?;

@@ -1,8 +1,7 @@
 //! Follows a budget of VRAM that the system changes while the model runs.
 //!
 //! Windows refuses no allocation, and pages out in silence what is past the budget. The pool is then made anew, between
-//! two steps: sequences wait in RAM meanwhile, and the expert cache takes the loss. No graph knows the pool's address,
-//! except on a slowed link.
+//! two steps: sequences wait in RAM meanwhile, and the expert cache takes the loss. No graph knows the pool's address.
 
 use std::fmt::Debug;
 
@@ -90,9 +89,6 @@ impl Gpu {
             DeviceBuffer::new(&context, layout.bytes)
         })?;
         self.sequences.move_to(self.pool.address());
-        if self.ballast_kernel.is_some() {
-            self.recordings.clear();
-        }
         let had_tier = self.tier.is_some();
         self.cores.wake();
         self.furnish(layout, &mut |_| {})?;

@@ -10,6 +10,9 @@ use crate::scratch::{Pass, Rows};
 
 const WARPS: usize = 8;
 
+/// Matrices in one launch.
+pub const MOST_PARTS: usize = 4;
+
 /// A block streams about this much in the 3 µs that it takes to start on an H200. Longer ones only balance worse.
 const LONG_BLOCK_BYTES: usize = 128 << 10;
 
@@ -21,6 +24,8 @@ const DISTINCT_SHARE: f64 = 0.75;
 
 /// Two blocks of this size fit a GeForce multiprocessor.
 const BLOCK_BYTES: usize = 49 << 10;
+
+const LINE_BYTES: usize = 128;
 
 /// A unit for each lane in the widest format, and what keeps the link to memory busy.
 const TILE_BYTES: [usize; 2] = [1088, 2900];
@@ -46,7 +51,7 @@ struct PartParameters {
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 struct Parameters {
-    parts: [PartParameters; 4],
+    parts: [PartParameters; MOST_PARTS],
     jobs: u64,
     residual: u64,
     stream_factors: u64,
@@ -80,16 +85,17 @@ pub struct Job {
     count: u32,
     uses: [u8; 4],
     keep_at: u64,
-    listed: u32,
-    padding: u32,
+    listed: u16,
+    heavy: u16,
+    is_in_ram: u32,
 }
 
 impl Job {
     /// Fills a list with one job for each of the first uses, whose experts lie at `addresses`.
-    pub fn list(jobs: &mut [Job], addresses: impl ExactSizeIterator<Item = u64>) {
-        jobs.fill(Job { listed: addresses.len() as u32, ..Job::zeroed() });
+    pub fn list(jobs: &mut [Job], addresses: impl ExactSizeIterator<Item = u64>, are_in_ram: bool) {
+        jobs.fill(Job { listed: addresses.len() as u16, ..Job::zeroed() });
         for (number, (job, address)) in jobs.iter_mut().zip(addresses).enumerate() {
-            *job = Job { address, count: 1, uses: [number as u8; 4], ..*job };
+            *job = Job { address, count: 1, uses: [number as u8; 4], is_in_ram: are_in_ram.into(), ..*job };
         }
     }
 }
@@ -120,7 +126,7 @@ impl Part {
         let least_rows = if let Source::LowRank { streams, .. } = source { streams.next_power_of_two() } else { 0 };
         let room = hardware.shared_bytes_each(2).min(BLOCK_BYTES).saturating_sub(Self::bytes_beside_tiles(weights, 1));
         let tiles = WARPS * if hardware.arch.copies_in_background() { 2 } else { 1 };
-        let fitting = (room / tiles).saturating_sub(48).clamp(TILE_BYTES[0], TILE_BYTES[1]);
+        let fitting = ((room / tiles / LINE_BYTES).saturating_sub(1) * LINE_BYTES).clamp(TILE_BYTES[0], TILE_BYTES[1]);
         let most_bytes = fitting.max(least_rows * weights.row_bytes());
         let format = weights.format;
         let unit = if format.is_float() { 16 / format.block_bytes() } else { 32 };
@@ -148,8 +154,14 @@ impl Part {
         [1, (self.stages / segments).max(1)].map(|each| tiles.div_ceil(self.warps * each))
     }
 
+    /// `STAGE_BYTES` of `product.cu`.
+    fn stage_bytes(&self) -> usize {
+        let whole_lines = (self.tile_bytes | (32 / self.lanes * self.weights.row_bytes())).is_multiple_of(LINE_BYTES);
+        (self.tile_bytes + if whole_lines { 4 } else { LINE_BYTES + 3 }).next_multiple_of(LINE_BYTES)
+    }
+
     fn shared_bytes(&self, tokens: usize) -> usize {
-        let stages = self.warps * self.stages * (self.tile_bytes.next_multiple_of(16) + 32);
+        let stages = self.warps * self.stages * self.stage_bytes();
         stages + Self::bytes_beside_tiles(self.weights, tokens)
     }
 
@@ -161,7 +173,7 @@ impl Part {
     fn arguments(&self) -> String {
         let Self { weights, lanes, segment_units, warps, stages, .. } = self;
         let (source, grouped) = (self.source.number_and_name().1, weights.is_grouped());
-        format!("{},{},{source},{grouped},{lanes},{segment_units},{warps},{stages}", weights.format, weights.cols)
+        format!("{},{},{source},{grouped},{lanes},{segment_units},{warps},{stages}", weights.decoder(), weights.cols)
     }
 }
 
@@ -190,7 +202,7 @@ impl DecodeProduct {
         for (index, &(source, stack)) in stacks.iter().enumerate() {
             parts.extend(with_offsets(stack).map(|(weights, at)| Part::new(hardware, *weights, source, index, at)));
         }
-        if parts.len() > 4 {
+        if parts.len() > MOST_PARTS {
             return Err(unsupported("has a block with more than four formats side by side".into()));
         }
         let shared_bytes = |tokens| parts.iter().map(|part| part.shared_bytes(tokens)).max().unwrap_or(0);
@@ -201,6 +213,8 @@ impl DecodeProduct {
             let Weights { format, cols, .. } = parts[0].weights;
             unsupported(format!("has {format} rows of {cols} values, too long for this card's shared memory"))
         })?;
+        let copies = |part: &Part| if part.weights.is_grouped() { uses_per_row } else { 1 };
+        let row_bytes: usize = parts.iter().map(|it| copies(it) * it.weights.rows * it.weights.row_bytes()).sum();
         let variants = [1, tokens].map(|tokens| {
             let most = if tokens == 1 { 4 } else { 2 };
             let resident = (2..=most).rfind(|&blocks| shared_bytes(tokens) <= hardware.shared_bytes_each(blocks));
@@ -209,8 +223,10 @@ impl DecodeProduct {
             let define =
                 |spec: KernelSpec, (i, part): (usize, &Part)| spec.define(&format!("PART_{i}"), part.arguments());
             let kernel = catalog.kernel(parts.iter().enumerate().fold(spec, define), shared_bytes(tokens));
-            // Experts' products are short, and gain by leaving room in which the next kernel can start.
-            let wave = hardware.sms * resident.unwrap_or(1).min(if uses_per_row > 0 { 2 } else { most });
+            let wave = hardware.sms * resident.unwrap_or(1);
+            // Experts' products are short on a large card, and gain by leaving room in which the next kernel can start.
+            let is_short = uses_per_row > 0 && row_bytes <= hardware.sms * LONG_BLOCK_BYTES;
+            let wave = if is_short { wave.min(2 * hardware.sms) } else { wave };
             Variant { kernel, tokens, wave }
         });
         Ok(Self { parts, uses_per_row, sms: hardware.sms, variants })
@@ -247,7 +263,7 @@ impl DecodeProduct {
         (waves * blocks).max(jobs)
     }
 
-    /// `operands` has one entry for each stack. They all add, or all store.
+    /// `operands` has one entry for each stack, and the last stacks may be left out. They all add, or all store.
     pub fn run(&self, queue: &Queue, pass: &Pass, operands: &[Operands], jobs: Option<Jobs>) -> Result<()> {
         let (rows, Sink { adds, stream_weights, .. }) = (pass.rows, operands[0].output);
         let mut parameters = Parameters {
@@ -261,9 +277,10 @@ impl DecodeProduct {
             ..Parameters::default()
         };
         let Variant { kernel, tokens, wave } = self.variants[usize::from(rows > 1)];
-        let total: f64 = self.parts.iter().map(|part| self.cost(part, rows, tokens)).sum();
+        let parts = &self.parts[..self.parts.partition_point(|part| part.stack < operands.len())];
+        let total: f64 = parts.iter().map(|part| self.cost(part, rows, tokens)).sum();
         let mut end_block = 0;
-        for (part, into) in self.parts.iter().zip(&mut parameters.parts) {
+        for (part, into) in parts.iter().zip(&mut parameters.parts) {
             let Operands { input, output: Sink { rows: output, scale, .. }, uses_per_input } = operands[part.stack];
             let jobs = self.jobs(part, rows, tokens);
             let blocks = self.blocks(part, jobs, self.cost(part, rows, tokens) / total, wave);
@@ -285,6 +302,7 @@ impl DecodeProduct {
                 scale,
             };
         }
+        parameters.parts[parts.len()..].iter_mut().for_each(|absent| absent.end_block = end_block as u32);
         queue.launch(kernel, [end_block, 1], 32 * WARPS as u32, Start::Early, &parameters)
     }
 }

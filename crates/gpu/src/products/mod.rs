@@ -5,7 +5,7 @@ mod decode;
 mod tests;
 mod tiles;
 
-pub use decode::{DecodeProduct, Job, Jobs, Operands};
+pub use decode::{DecodeProduct, Job, Jobs, MOST_PARTS, Operands};
 use esker_device::Result;
 use esker_model::Matrix;
 pub use tiles::{Batches, Preparation, Tiles};

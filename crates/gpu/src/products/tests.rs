@@ -86,6 +86,13 @@ fn every_format_multiplies_as_it_decodes() {
 }
 
 #[test]
+fn regrouped_rows_multiply_at_any_length() {
+    for (arch, cols) in [(86, 128), (86, 640), (86, 4224), (60, 384), (1100, 384)] {
+        check(arch, Format::Q8_0, [37, cols]);
+    }
+}
+
+#[test]
 fn older_cards_multiply_too() {
     for (arch, format) in [(60, Format::Q4_K), (60, Format::Q6_K), (75, Format::Q5_K), (75, Format::Q2_K)] {
         check(arch, format, [37, 768]);

@@ -110,7 +110,7 @@ impl Tiled {
         let Weights { format, cols, .. } = weights;
         let spec = |file, entry| {
             KernelSpec::new(file, entry)
-                .define("FORMAT", format)
+                .define("FORMAT", weights.decoder())
                 .define("COLS", cols)
                 .define("GROUPED", weights.is_grouped())
         };

@@ -3,6 +3,7 @@
 
 mod amd;
 mod disk;
+mod guessing;
 mod keeping;
 mod long_context;
 mod mixer;

@@ -1,11 +1,12 @@
 //! What the experts that are not on the card cost, when the link and the cores share them as the engine does.
 
 use super::{CardRates, HostRates, PeerRates};
+use crate::guesses::{DELAY_SECONDS, USUAL_CHANCE, crowded};
 use crate::shape::Work;
 use crate::share::MissCosts;
 
 /// A flag's way to the host and back, and the cores' start and end. Measured with 8 Xeon threads.
-const CORE_START_SECONDS: f64 = 18e-6;
+const CORE_START_SECONDS: f64 = 25e-6;
 
 /// The host's calls that start a peer, which hold the cores up too, and the latency of its two copies. Not measured.
 const PEER_CALL_SECONDS: f64 = 15e-6;
@@ -17,12 +18,18 @@ const MOST_CORE_USES: f64 = 4096.0;
 /// The share of a guessed expert's copy that the card waits for all the same. Fitted to reads of 8,192 tokens.
 const UNHIDDEN_SHARE: f64 = 0.08;
 
+/// What guessing adds to a layer, and the part of a copy's time for which the link idles because only whole experts are
+/// copied. Fitted to both stand-ins on an H100.
+const GUESS_SECONDS: f64 = 3e-6;
+const IDLE_COPY: f64 = 0.25;
+
 /// Cards take no model that uses more experts for a row.
 const MOST_USED: usize = 16;
 
 /// The odds of a hit are so many times the odds that an expert is cached: while decoding, when the cache follows the
-/// conversation, and in a prompt, when it knows only the long run. Fitted to the simulation in docs/cache-policy.md.
-const DECODE_ODDS: f64 = 9.8;
+/// conversation, and in a prompt, when it knows only the long run. Fitted to the stand-ins, and to the simulation in
+/// docs/cache-policy.md.
+const DECODE_ODDS: f64 = 11.5;
 const PROMPT_ODDS: f64 = 5.4;
 
 /// On a link of so many bytes a second, the cache gets half of what following the conversation can gain.
@@ -72,6 +79,16 @@ pub struct DecodeMisses {
     /// By number of misses: the seconds for each byte of an expert, and how many of them cross the link.
     seconds_per_byte: [f64; MOST_USED + 1],
     over_link: [f64; MOST_USED + 1],
+    guessing: Option<Guessing>,
+}
+
+/// Where steps copy experts a layer ahead.
+#[derive(Clone, Copy, Debug)]
+struct Guessing {
+    link: f64,
+    ram: f64,
+    /// The share of the misses that can be copied, which a peer's cannot.
+    pinned: f64,
 }
 
 impl DecodeMisses {
@@ -79,7 +96,11 @@ impl DecodeMisses {
     pub fn new(work: &Work, used: usize, card: &CardRates, host: &HostRates) -> Self {
         let (costs, bytes) =
             (miss_costs(work, card.link_read, host), (work.expert_bytes / work.experts.max(1.0)).max(1.0));
-        let shares: [usize; MOST_USED + 1] = std::array::from_fn(|misses| costs.decode_link_share(misses));
+        let pinned = host.pinned * (1.0 - host.peer.map_or(0.0, |peer| peer.share));
+        let is_free = host.link_fraction.is_none_or(|it| it >= 1.0) && host.in_ram >= 1.0;
+        let guessing = (card.guesses && is_free).then_some(Guessing { link: card.link, ram: host.ram, pinned });
+        let turns = if guessing.is_some() { crowded(costs, USUAL_CHANCE) } else { costs };
+        let shares: [usize; MOST_USED + 1] = std::array::from_fn(|misses| turns.decode_link_share(misses));
         let seconds_per_byte = std::array::from_fn(|misses| {
             // Only pinned experts can cross the link, and both ways draw on the same RAM.
             let [shared, on_cores] = [shares[misses], 0].map(|over_link| costs.decode_seconds(misses, over_link));
@@ -89,7 +110,7 @@ impl DecodeMisses {
             (UNPINNED_GAIN + (1.0 - UNPINNED_GAIN) * host.pinned) * card.link / (card.link + HALF_GAIN_LINK);
         let odds = PROMPT_ODDS + following * (DECODE_ODDS - PROMPT_ODDS);
         let over_link = shares.map(|it| host.pinned * it as f64);
-        let alone = Self { odds, used: used.min(MOST_USED), seconds_per_byte, over_link };
+        let alone = Self { odds, used: used.min(MOST_USED), seconds_per_byte, over_link, guessing };
         host.peer.map_or(alone, |peer| alone.with_peer(&peer, bytes, work.expert_weights / work.experts.max(1.0)))
     }
 
@@ -111,15 +132,32 @@ impl DecodeMisses {
         }
     }
 
-    /// The hit rate, the mean seconds that a layer waits, and the link's share.
-    pub fn expect(&self, cached: f64, expert_bytes: f64) -> [f64; 3] {
+    /// The hit rate, the mean seconds that a layer waits, and the link's share. The layer takes `busy` seconds besides.
+    pub fn expect(&self, cached: f64, expert_bytes: f64, busy: f64) -> [f64; 3] {
         let hits = hit_rate(cached, self.odds);
-        let (mut wait, mut over_link) = (0.0, 0.0);
-        for (misses, chance) in binomial(if hits < 1.0 { self.used } else { 0 }, 1.0 - hits) {
-            wait += chance * self.seconds_per_byte[misses] * expert_bytes;
-            over_link += chance * self.over_link[misses];
+        let misses = (1.0 - hits) * self.used as f64;
+        if misses <= 0.0 {
+            return [hits, 0.0, 0.0];
         }
-        [hits, wait, if over_link > 0.0 { over_link / ((1.0 - hits) * self.used as f64) } else { 0.0 }]
+        let [wait, over_link] = self.unforeseen(1.0 - hits, expert_bytes);
+        let Some(Guessing { link, ram, pinned }) = self.guessing else { return [hits, wait, over_link / misses] };
+
+        // With a share x of the guesses copied, the wait falls by x `gain`, and the link works for x `copies`.
+        let foreseen = USUAL_CHANCE * pinned;
+        let [least_wait, least_over_link] = self.unforeseen((1.0 - hits) * (1.0 - foreseen), expert_bytes);
+        let (gain, copy) = (wait - least_wait, expert_bytes / link);
+        let free = (busy + wait - DELAY_SECONDS - IDLE_COPY * copy).max(0.0);
+        // Layers differ, so some leave the link idle before all have their copies.
+        let x = (1.0 + ((pinned * misses * copy + gain) / free.max(f64::MIN_POSITIVE)).powi(3)).cbrt().recip();
+        let wait = (wait - x * gain).max(misses * expert_bytes / ram - busy) + GUESS_SECONDS * misses.min(1.0);
+        [hits, wait, x * foreseen + (over_link + x * (least_over_link - over_link)) / misses]
+    }
+
+    /// The mean wait for misses that the routing reveals, and the mean number of them that cross the link.
+    fn unforeseen(&self, miss_rate: f64, expert_bytes: f64) -> [f64; 2] {
+        binomial(self.used, miss_rate).fold([0.0; 2], |[wait, over_link], (misses, chance)| {
+            [wait + chance * self.seconds_per_byte[misses] * expert_bytes, over_link + chance * self.over_link[misses]]
+        })
     }
 }
 

@@ -41,6 +41,8 @@ pub struct CardRates {
     pub link_together: f64,
     /// When a decode step's kernels read over it.
     pub link_read: f64,
+    /// Whether decode steps can have experts copied ahead, on a guess.
+    pub guesses: bool,
     pub sms: f64,
 }
 
@@ -60,6 +62,7 @@ impl CardRates {
             link,
             link_together: gpu.link_together_gbs.map_or(link, |gbs| link.min(gbs * 1e9)),
             link_read: gpu.link_read_gbs.map_or(link, |gbs| link.min(gbs * 1e9)),
+            guesses: gpu.kernel_arch().sees_copies_while_running(),
             sms: gpu.sms as f64,
         }
     }
@@ -84,6 +87,10 @@ fn core_speeds(isa: Isa) -> CoreSpeeds {
     CoreSpeeds { stream_gbs, lookup_gmacs, prompt_gmacs }
 }
 
+/// For a rig that names no speed of staging. Each byte is read and written, and some are no longer in a cache when the
+/// link reads them: fitted to reads with 1 GiB pinned.
+const STAGING_TRIPS: f64 = 2.4;
+
 /// Assumed for a rig that names none: an ordinary NVMe drive.
 const DISK_GBS: f64 = 2.0;
 
@@ -92,6 +99,7 @@ const DISK_GBS: f64 = 2.0;
 pub struct HostRates {
     pub ram: f64,
     pub stream: f64,
+    pub staging: f64,
     pub lookups: f64,
     pub products: f64,
     pub disk: f64,
@@ -112,6 +120,7 @@ impl HostRates {
         Self {
             ram,
             stream: ram.min(giga * core.stream_gbs),
+            staging: rig.ram.staging_gbs.map_or(ram / STAGING_TRIPS, |gbs| gbs * 1e9),
             lookups: giga * core.lookup_gmacs,
             products: giga * core.prompt_gmacs,
             disk: rig.disk_gbs.unwrap_or(DISK_GBS) * 1e9,
@@ -127,9 +136,8 @@ impl HostRates {
         (bytes / self.stream).max(lookup_weights / self.lookups)
     }
 
-    /// Seconds to copy into pinned RAM for the link. Each byte is read and written, and some are no longer in a cache
-    /// when the link reads them: the factor is fitted to reads with 1 GiB pinned.
+    /// Seconds to copy into pinned RAM for the link.
     pub fn copy(&self, bytes: f64) -> f64 {
-        (bytes / self.stream).max(2.4 * bytes / self.ram)
+        (bytes / self.stream).max(bytes / self.staging)
     }
 }

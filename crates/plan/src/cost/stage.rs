@@ -143,18 +143,16 @@ impl StageCosts {
         let keys = depth.min(self.most_keys) * self.token_bytes;
         let sequence = 8.0 * work.state_values + keys;
         let (expert_bytes, host) = (work.expert_bytes / work.experts.max(1.0), &self.host);
-        let [hit_rate, wait, link_share] = self.misses.expect(cached, expert_bytes);
+        let memory =
+            apply(self.weight_bytes, work.dense_weights + self.head_weights) + experts + sequence / card.stream;
+        let kernels = work.launches * card.kernel_seconds;
+        let busy = (memory + kernels) / work.expert_layers.max(1.0);
+        let [hit_rate, wait, link_share] = self.misses.expect(cached, expert_bytes, busy);
         let disk = work.expert_layers * token_disk_seconds(cached, self.used, expert_bytes, host);
         let stops = if host.in_ram < 1.0 { work.expert_layers } else { 0.0 };
         TokenSeconds {
-            memory: apply(self.weight_bytes, work.dense_weights + self.head_weights)
-                + experts
-                + sequence / card.stream
-                + keys * self.in_ram(depth) / card.link_read,
-            launches: STEP_SECONDS
-                + work.ngram_layers * NGRAM_SECONDS
-                + work.launches * card.kernel_seconds
-                + stops * STOP_SECONDS,
+            memory: memory + keys * self.in_ram(depth) / card.link_read,
+            launches: STEP_SECONDS + work.ngram_layers * NGRAM_SECONDS + kernels + stops * STOP_SECONDS,
             misses: work.expert_layers * wait + disk,
             disk,
             hit_rate,

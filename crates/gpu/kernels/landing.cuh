@@ -1,0 +1,48 @@
+// Experts that the host copies to the card on a guess, a layer before they are wanted. `experts/guesses.rs` is the host's side.
+#pragma once
+#include "intrinsics.cuh"
+
+constexpr int LANDING_PLACES = 8;
+
+// A copy that the host has queued. Its low 16 bits are 1 + the expert, the next 16 the microseconds for which it may
+// be awaited, and the high half is a number, which follows the expert to the card.
+typedef u64 Promise;
+
+DEVICE bool has_landed(Promise promise, const u32* number) { return *(const volatile u32*)number == promise >> 32; }
+
+// One for each layer, in RAM that both sides see. The host clears it between steps.
+struct Board {
+    Promise promises[LANDING_PLACES];
+    u32 report, padding[15];  // `board_report`
+    u32 guesses[256];         // for each use, 1 + the expert that it is likely to have
+};
+
+// What the layer before waits for: promised copies, experts that it reads over the link, and whether the cores.
+DEVICE u32 board_report(u32 on_their_way, u32 over_link, bool has_cores) { return 1 | has_cores << 1 | on_their_way << 8 | over_link << 16; }
+
+// A layer's promises, in shared memory.
+struct Promises {
+    Promise words[LANDING_PLACES];
+
+    // Reading crosses the link, so it starts early.
+    static DEVICE Promise own(const Board* board) {
+        return board && threadIdx.x < LANDING_PLACES ? *(const volatile Promise*)(board->promises + threadIdx.x) : 0;
+    }
+
+    // LANDING_PLACES if the expert is not promised.
+    DEVICE u32 place_of(u32 expert) const {
+        u32 place = LANDING_PLACES;
+#pragma unroll
+        for (u32 i = 0; i < LANDING_PLACES; i++) place = (u16)words[i] == 1 + expert ? i : place;
+        return place;
+    }
+
+    // False if the copy is overdue. The expert can still be read from RAM.
+    DEVICE bool await(u32 place, const u32* landed) const {
+        const u64 end = nanoseconds() + 1000 * (u64)(u16)(words[place] >> 16);
+        while (!has_landed(words[place], landed + place)) {
+            if (nanoseconds() > end) return false;
+        }
+        return true;
+    }
+};

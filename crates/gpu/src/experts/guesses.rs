@@ -1,0 +1,233 @@
+//! Brings a decode step's missing experts a layer early, while the link would be idle. See `landing.cuh`.
+//!
+//! Each layer also applies the next one's router to its own input, and posts the result. The host copies the likeliest
+//! of those experts that the card lacks to one of two banks, which the layers use in turn. A wrong guess costs the link
+//! some time and changes nothing else, and a copy that is overdue is read from RAM as any other miss.
+
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use esker_device::{Error, Result};
+use esker_plan::guesses::Trust;
+use esker_plan::share::MissCosts;
+
+use super::{Cache, IN_RAM, Store};
+use crate::blocks::Landing;
+use crate::driver::{Context, PinnedBuffer, Stream};
+use crate::link::flush;
+
+// Bytes of `Board` in `landing.cuh`.
+const REPORT: usize = 64;
+const GUESSES: usize = 128;
+
+/// A layer's time without its misses is a mean over about so many steps.
+const TIMED_STEPS: f64 = 8.0;
+
+/// A copy is awaited for so many times as long as it should take.
+const PATIENCE: f64 = 3.0;
+
+/// What a layer has posted for the next: `board_report`.
+#[derive(Clone, Copy)]
+pub struct Posted {
+    /// The layer that is guessed at.
+    pub layer: usize,
+    /// Whether the one before leaves work in the mailbox too.
+    pub has_cores: bool,
+    on_their_way: u32,
+    over_link: u32,
+}
+
+/// A guess at an expert that the card lacks.
+#[derive(Clone, Copy)]
+struct Guess {
+    expert: u32,
+    rank: usize,
+}
+
+/// What `fetch` works with.
+pub struct Sources<'a> {
+    pub cache: &'a Cache,
+    pub store: &'a Store,
+    pub link: &'a Stream,
+    /// Of the layer that is guessed at.
+    pub costs: MissCosts,
+    /// For the layer before to read an expert over the link.
+    pub read_seconds: f64,
+}
+
+pub struct Guesses {
+    boards: PinnedBuffer,
+    landing: Landing,
+    /// The layers that are guessed at, rising, each with the experts that a row uses.
+    layers: Vec<(usize, usize)>,
+    /// Of `layers`, the first that this step has yet to post. All are past in a step that does not guess.
+    next: usize,
+    rows: usize,
+    /// By layer: this step's guesses, the likeliest first.
+    missing: Vec<Vec<Guess>>,
+    /// By layer: how long the card takes to reach its router, once the layer before has all its experts. The
+    /// last layer posts nothing to time it by.
+    approach_seconds: Vec<Option<f64>>,
+    /// The last layer that was guessed at, and when the one before it had all its experts.
+    unblocked: Option<(usize, Instant)>,
+    /// When the link will be through with the cache's admissions.
+    admitted: Instant,
+    promises: u32,
+    failure: Option<Error>,
+    pub trust: Trust,
+}
+
+impl Guesses {
+    pub const BOARD_BYTES: usize = GUESSES + 256 * size_of::<u32>();
+
+    pub fn new(context: &Context, all_layers: usize, layers: Vec<(usize, usize)>, landing: Landing) -> Result<Self> {
+        Ok(Self {
+            boards: PinnedBuffer::new(context, all_layers * Self::BOARD_BYTES)?,
+            next: layers.len(),
+            rows: 0,
+            missing: (0..all_layers).map(|_| Vec::with_capacity(256)).collect(),
+            approach_seconds: vec![None; all_layers],
+            unblocked: None,
+            admitted: Instant::now(),
+            promises: 0,
+            failure: None,
+            trust: Trust::default(),
+            landing,
+            layers,
+        })
+    }
+
+    /// Where the card sees the boards.
+    pub fn address(&self) -> u64 {
+        self.boards.address()
+    }
+
+    pub fn covers_any(&self) -> bool {
+        !self.layers.is_empty()
+    }
+
+    pub fn covers(&self, layer: usize) -> bool {
+        self.layers.iter().any(|&(own, _)| own == layer)
+    }
+
+    /// That a copy spares a miss, as a mean over all guesses.
+    pub fn chance(&self) -> f64 {
+        self.layers.first().map_or(0.0, |&(_, used)| self.trust.mean(used))
+    }
+
+    fn word(&self, layer: usize, offset: usize) -> &AtomicU32 {
+        assert!(layer < self.missing.len() && offset < Self::BOARD_BYTES);
+        // SAFETY: the word is within the buffer, aligned, and only ever accessed whole, here and on the card.
+        unsafe { AtomicU32::from_ptr(self.boards.host().add(layer * Self::BOARD_BYTES + offset).cast()) }
+    }
+
+    fn promise(&self, layer: usize, place: usize) -> &AtomicU64 {
+        assert!(layer < self.missing.len() && place < Landing::PLACES);
+        // SAFETY: as in `word`. The promises start a board.
+        unsafe { AtomicU64::from_ptr(self.boards.host().add(layer * Self::BOARD_BYTES).cast::<u64>().add(place)) }
+    }
+
+    /// Precedes a step that guesses.
+    pub fn open(&mut self, rows: usize) {
+        (self.next, self.rows, self.unblocked) = (0, rows, None);
+    }
+
+    /// The link has been given so much to do, beside guesses.
+    pub fn note_admissions(&mut self, seconds: f64) {
+        self.admitted = self.admitted.max(Instant::now()) + Duration::from_secs_f64(seconds);
+    }
+
+    /// The newest post that has not been followed. It is too late for any before it.
+    pub fn posted(&mut self) -> Option<Posted> {
+        let report = |own: &Self, next: usize| {
+            let report = own.word(own.layers.get(next)?.0, REPORT).load(Ordering::Acquire);
+            (report != 0).then_some(report)
+        };
+        let mut word = report(self, self.next)?;
+        while let Some(newer) = report(self, self.next + 1) {
+            (self.next, word) = (self.next + 1, newer);
+        }
+        let layer = self.layers[self.next].0;
+        Some(Posted { layer, has_cores: word & 2 != 0, on_their_way: word >> 8 & 255, over_link: word >> 16 })
+    }
+
+    /// Queues the copies that are worth making. The layer before waits `core_seconds` for the cores.
+    pub fn fetch(&mut self, posted: Posted, core_seconds: f64, sources: &Sources) {
+        let (now, Posted { layer, .. }, costs) = (Instant::now(), posted, sources.costs);
+        if let Some((_, since)) = self.unblocked.filter(|&(last, _)| last + 1 == layer) {
+            let seconds = now.saturating_duration_since(since).as_secs_f64();
+            let mean = self.approach_seconds[layer - 1].get_or_insert(seconds);
+            // A layer that was held up counts as twice the usual.
+            *mean += (seconds.min(2.0 * *mean + costs.core_start) - *mean) / TIMED_STEPS;
+        }
+        // The first of those on their way is half done.
+        let on_their_way = (f64::from(posted.on_their_way) - 0.5).max(0.0) * costs.link;
+        let link_seconds = on_their_way + f64::from(posted.over_link) * sources.read_seconds;
+        self.unblocked = Some((layer, now + Duration::from_secs_f64(link_seconds)));
+        self.list_missing(layer, sources.cache);
+        self.next += 1;
+
+        let busy = link_seconds.max(self.admitted.saturating_duration_since(now).as_secs_f64());
+        let due = link_seconds.max(core_seconds)
+            + self.approach_seconds[layer].or(self.approach_seconds[layer - 1]).unwrap_or(0.0);
+        if let Err(error) = self.send(layer, busy, due, sources) {
+            self.failure.get_or_insert(error);
+        }
+    }
+
+    /// Follows the cores' answer for the layer that has posted last.
+    pub fn note_answer(&mut self) {
+        self.unblocked.iter_mut().for_each(|(_, since)| *since = Instant::now().max(*since));
+    }
+
+    /// Nothing orders the guesses with the report, so one that has not arrived is left out.
+    fn list_missing(&mut self, layer: usize, cache: &Cache) {
+        let (used, entries) = (self.layers[self.next].1, cache.entries(layer));
+        let mut missing = std::mem::take(&mut self.missing[layer]);
+        for (rank, row) in (0..used).flat_map(|rank| (0..self.rows).map(move |row| (rank, row))) {
+            let guess = self.word(layer, GUESSES + 4 * (row * used + rank)).load(Ordering::Relaxed).checked_sub(1);
+            let is_new = |&expert: &u32| missing.iter().all(|known| known.expert != expert);
+            let expert = guess.filter(|&expert| entries[expert as usize] & IN_RAM != 0).filter(is_new);
+            missing.extend(expert.map(|expert| Guess { expert, rank }));
+        }
+        self.missing[layer] = missing;
+    }
+
+    /// From now on the link is `busy` for so many seconds, and the layer's experts are `due` in so many.
+    fn send(&mut self, layer: usize, busy: f64, due: f64, sources: &Sources) -> Result<()> {
+        let (&Sources { cache, store, link, costs, .. }, missing) = (sources, &self.missing[layer]);
+        let is_pinned = |guess: &&Guess| cache.entries(layer)[guess.expert as usize] != IN_RAM;
+        let likely = missing.iter().filter(is_pinned).filter_map(|it| Some((it.expert, self.trust.chance(it.rank)?)));
+        let chances = likely.clone().map(|(_, chance)| chance).take(Landing::PLACES);
+        let copies = esker_plan::guesses::copies(&costs, missing.len(), chances, due - busy);
+        for (place, (expert, _)) in likely.take(copies).enumerate() {
+            let bytes = &store.weights(layer)[store.offset(layer, expert)..][..cache.shapes[layer].bytes_each];
+            let patience_us = (1e6 * PATIENCE * (busy + (place + 1) as f64 * costs.link)) as u16;
+            self.promises = self.promises.wrapping_add(1);
+            // SAFETY: no place in RAM is refilled where steps guess, and the store waits for the card to unpin.
+            unsafe { link.upload_async(self.landing.place(layer, place), bytes.as_ptr(), bytes.len()) }?;
+            link.signal(self.landing.flag(layer, place), self.promises)?;
+            let promise = u64::from(self.promises) << 32 | u64::from(patience_us) << 16 | u64::from(1 + expert);
+            self.promise(layer, place).store(promise, Ordering::Release);
+        }
+        if copies > 0 { flush(link) } else { Ok(()) }
+    }
+
+    /// Once the step is routed: learns from the experts that a layer's rows have used.
+    pub fn judge(&mut self, layer: usize, routing: &[u32]) {
+        for Guess { expert, rank } in self.missing[layer].drain(..) {
+            self.trust.observe_guess(rank, routing.contains(&expert));
+        }
+    }
+
+    /// Follows `judge`. Copies may outlast their step: no later one looks at a place before its own copy, which is behind them.
+    pub fn close(&mut self) -> Result<()> {
+        for &(layer, used) in &self.layers {
+            (0..Landing::PLACES).for_each(|place| self.promise(layer, place).store(0, Ordering::Relaxed));
+            let words = [REPORT].into_iter().chain((0..self.rows * used).map(|one_use| GUESSES + 4 * one_use));
+            words.for_each(|offset| self.word(layer, offset).store(0, Ordering::Relaxed));
+        }
+        self.next = self.layers.len();
+        self.failure.take().map_or(Ok(()), Err)
+    }
+}

@@ -1,0 +1,125 @@
+//! What a guess at the next layer's experts is worth, and how many of them the link should bring.
+
+use crate::share::MissCosts;
+
+/// From a guess to the start of its copy, and from the copy's end to the expert's output.
+pub(crate) const DELAY_SECONDS: f64 = 20e-6;
+
+/// Assumed until a model has shown its own.
+pub(crate) const USUAL_CHANCE: f64 = 0.85;
+
+/// Cards take no model that uses more experts for a row.
+const RANKS: usize = 16;
+
+/// The guesses of one rank, and the copies, that are remembered.
+const GUESSES: f64 = 256.0;
+const COPIES: f64 = 64.0;
+
+/// After about so many steps without a copy, late ones are forgiven.
+const FORGIVING_STEPS: f64 = 4096.0;
+
+/// How often a copy on a guess has lately spared a miss.
+#[derive(Clone, Copy, Debug)]
+pub struct Trust {
+    /// By the guess's rank in its row: that the expert is used.
+    right: [f64; RANKS],
+    /// That its copy arrives when it should. Some drivers hold it back until the step is over.
+    punctual: f64,
+}
+
+impl Default for Trust {
+    fn default() -> Self {
+        Self { right: [USUAL_CHANCE; RANKS], punctual: 1.0 }
+    }
+}
+
+impl Trust {
+    /// `None` for a guess that is wrong more often than right: the link has better uses.
+    pub fn chance(&self, rank: usize) -> Option<f64> {
+        Some(self.right[rank] * self.punctual).filter(|&chance| chance > 0.5)
+    }
+
+    pub fn observe_guess(&mut self, rank: usize, was_right: bool) {
+        self.right[rank] += (f64::from(was_right) - self.right[rank]) / GUESSES;
+    }
+
+    /// Of the copies that a step has used, so many arrived, and so many were given up.
+    pub fn observe_step(&mut self, arrived: u32, overdue: u32) {
+        let (arrived, all) = (f64::from(arrived), f64::from(arrived + overdue));
+        self.punctual = (COPIES * self.punctual + arrived) / (COPIES + all);
+        self.punctual += (1.0 - self.punctual) / FORGIVING_STEPS;
+    }
+
+    /// The mean chance of a row's `used` guesses.
+    pub fn mean(&self, used: usize) -> f64 {
+        (0..used).filter_map(|rank| self.chance(rank)).sum::<f64>() / used as f64
+    }
+}
+
+/// The costs in a layer that guesses at the next with this mean `chance`. Reading one of its own misses over the link
+/// takes the place of a copy, and so gains only where that would have been wrong.
+pub fn crowded(costs: MissCosts, chance: f64) -> MissCosts {
+    MissCosts { link_read: costs.link_read / (1.0 - chance).max(0.01), ..costs }
+}
+
+/// How many guessed experts to copy, so that their layer waits least. It is expected to have so many `misses`, and the
+/// link has `free_seconds` until then. `chances` are those of the experts that can be copied, in their order.
+pub fn copies(costs: &MissCosts, misses: usize, chances: impl Iterator<Item = f64>, free_seconds: f64) -> usize {
+    let whole = |misses: usize| costs.decode_seconds(misses, costs.decode_link_share(misses));
+    let seconds = |misses: f64| {
+        let fewer = whole(misses as usize);
+        fewer + misses.fract() * (whole(misses as usize + 1) - fewer)
+    };
+    let (mut left, mut least, mut copies) = (misses as f64, whole(misses), 0);
+    for chance in chances {
+        left -= chance;
+        let wait = seconds(left).max(DELAY_SECONDS + (copies + 1) as f64 * costs.link - free_seconds);
+        if wait >= least {
+            break;
+        }
+        (least, copies) = (wait, copies + 1);
+    }
+    copies
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const COSTS: MissCosts = MissCosts {
+        link: 100e-6,
+        link_read: 100e-6,
+        core_start: 10e-6,
+        core_first_use: 50e-6,
+        core_further_use: 10e-6,
+        staging: 70e-6,
+        link_fraction: None,
+    };
+
+    #[test]
+    fn the_link_brings_what_arrives_before_the_cores_would_be_done() {
+        let within = |free_us: f64| copies(&crowded(COSTS, 0.9), 4, [0.9; 4].into_iter(), free_us * 1e-6);
+        assert_eq!([-100.0, 0.0, 100.0, 250.0, 400.0].map(within), [0, 1, 2, 3, 4]);
+        assert_eq!(copies(&COSTS, 4, [0.9].into_iter(), 1.0), 1);
+    }
+
+    #[test]
+    fn good_guesses_leave_a_layers_own_misses_to_the_cores() {
+        assert_eq!([0.0, 0.5, 0.9].map(|chance| crowded(COSTS, chance).decode_link_share(6)), [2, 1, 0]);
+    }
+
+    #[test]
+    fn wrong_ranks_and_late_copies_lose_their_trust_and_late_ones_regain_it() {
+        let mut trust = Trust::default();
+        for guess in 0..1000 {
+            trust.observe_guess(0, true);
+            trust.observe_guess(1, guess % 3 == 0);
+        }
+        assert!(trust.chance(0).unwrap() > 0.99 && trust.chance(1).is_none());
+        assert!((trust.mean(2) - 0.5).abs() < 0.01);
+        trust.observe_step(0, 100);
+        assert_eq!(trust.chance(0), None);
+        (0..1000).for_each(|_| trust.observe_step(0, 0));
+        assert!(trust.chance(0).is_some());
+    }
+}
