@@ -8,6 +8,7 @@ Parts, run in the order given. One that fails or runs out of time does not stop 
     pictures    the same after one picture and after two, with the tower on the card
     kernels     every kernel against the reference, on this card's own path and on those of older cards
     layers      each layer of an 8-layer stand-in against the reference
+    bits        its logits with few experts cached and all misses over the link, against those with all cached
     sanitizer   compute-sanitizer's memcheck and racecheck on a short reply of a 4-layer stand-in, and on pictures
     race        race.py on both engines
 
@@ -34,6 +35,7 @@ from functools import partial
 from pathlib import Path
 
 import contest
+from client import fresh
 from jobs import Command, Finished, Jobs, last_lines
 from seeing import write_seeing_copy
 
@@ -42,7 +44,7 @@ FIXTURES = BENCH.parent / "tests" / "fixtures"
 LOGIT_TOLERANCE = 0.05
 FORMATS = ["Q4_K", "Q5_K", "Q6_K", "Q8_0", "Q4_0", "F16", "BF16", "F32"]
 SANITIZERS = ["memcheck", "racecheck"]
-PARTS = ["answers", "pictures", "kernels", "layers", "sanitizer", "race"]
+PARTS = ["answers", "pictures", "kernels", "layers", "bits", "sanitizer", "race"]
 
 Verdict = tuple[bool, str]
 
@@ -103,6 +105,8 @@ class Round:
         return self.stand_ins[layers]
 
     def write_stand_in(self, layers: int | None) -> Path:
+        if self.args.file and layers is None:
+            return Path(self.args.file)
         path: Path = self.args.work / f"{self.args.model}-{layers or 'full'}.gguf"
         if not path.exists():
             draft = path.with_suffix(".incomplete")
@@ -196,6 +200,21 @@ class Round:
         command = self.check_command(caches, self.stand_in(8).result(), "--decode", "48")
         self.check("layers", {"8 layers": command}, judge_errors)
 
+    def bits(self) -> None:
+        def judge(finished: Finished) -> Verdict:
+            difference = json.loads(finished.stdout)["largest_difference"]
+            return difference == 0, f"largest difference {difference}"
+
+        model, ids, logits = self.stand_in(8).result(), self.args.work / "ids.json", self.args.work / "logits"
+        ids.write_text(json.dumps(fresh(384)))
+        cached = self.on_card("score", model, "--ids", ids, "--out", logits, "--prefill", 1)
+        if problem := self.jobs.run(cached, self.deadline()).problem:
+            raise RuntimeError(problem)
+        missing: Command = ["--against", logits, "--json", "--pcie-frac", 1, "--expert-cache", 256]
+        commands = {f"{rows} rows": self.on_card("score", model, *missing, "--prefill", rows) for rows in (1, 3)}
+        self.check("bits", commands, judge)
+        logits.unlink()
+
     def sanitizer(self) -> None:
         model, prompt = self.stand_in(4).result(), "a prompt long enough to be read by the tiled kernels " * 2
         flags = "--raw --temperature 0 --max-tokens 6 --context 1024 --expert-cache 256 --spec 3"
@@ -250,7 +269,7 @@ class Round:
         if set(parts) != {"race"}:
             self.jobs.run(self.on_card("plan", FIXTURES / "qwen3moe.gguf"), self.deadline())
         # Stand-ins are written while the first checks run.
-        needed = [8] * ("layers" in parts) + [4] * ("sanitizer" in parts)
+        needed = [8] * ("layers" in parts or "bits" in parts) + [4] * ("sanitizer" in parts)
         for layers in needed + [self.rows[name].layers for name in self.args.rows if "race" in parts]:
             self.stand_in(layers)
         for part in parts:
@@ -299,6 +318,7 @@ def arguments() -> argparse.Namespace:
     option("--out", type=Path, required=True)
     option("--work", type=Path, default=Path("/dev/shm"), help="stand-ins are written here, and used again if found")
     option("--model", choices=["qwen36", "flash-next"], default="qwen36")
+    option("--file", type=binary, help="the full-size stand-in to race on, if it was written with other options")
     option("--parts", nargs="+", choices=PARTS, default=PARTS)
     option("--rows", nargs="+", choices=rows, help="only these rows of the race")
     option("--runs", nargs="+", choices=runs, help="only these runs of each row")

@@ -6,12 +6,15 @@
 
 The first line gives the experts a layer and how many a token uses. Each further line is one token: `p` if it is read
 as part of a prompt or `t` if it is decoded, then its experts, layer after layer.
+
+For granite, stderr gets how often a guess of each rank is right, when a layer's router is applied a layer early.
 """
 
 import argparse
 import importlib
 import json
 import random
+import sys
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
@@ -70,6 +73,8 @@ class Granite:
         file = np.memmap(folder / "model.safetensors", mode="r")
         start = 8 + int(file[:8].view(np.uint64)[0])
         self.index, self.data = json.loads(file[8:start].tobytes()), file[start:]
+        # By rank: guesses at experts that the last token did not use, as a cache's misses are; and the right ones.
+        self.guesses, self.right = np.zeros((2, self.config["num_experts_per_tok"]))
 
     def weight(self, name: str) -> Array:
         entry = self.index[f"model.{name}.weight"]
@@ -105,13 +110,22 @@ class Granite:
             out[rows] += shares[rows, ranks, None] * ((gate * (1 + np.tanh(gate / 2)) / 2 * up) @ down.T)
         return out, chosen
 
+    def judge_guesses(self, earlier: Array, layer: str, chosen: Array) -> None:
+        router = self.weight(f"{layer}.block_sparse_moe.router.layer")
+        guessed = top(self.norm(earlier, f"{layer}.post_attention_layernorm") @ router.T, chosen.shape[1])[1:, :, None]
+        is_new = (guessed != chosen[:-1, None]).all(-1)
+        self.guesses += is_new.sum(0)
+        self.right += (is_new & (guessed == chosen[1:, None]).any(-1)).sum(0)
+
     def choices(self, tokens: list[int]) -> Iterator[Array]:
         x = self.weight("embed_tokens")[tokens] * self.config["embedding_multiplier"]
-        branch = self.config["residual_multiplier"]
+        branch, earlier = self.config["residual_multiplier"], None
         for layer in (f"layers.{i}" for i in range(self.config["num_hidden_layers"])):
             x += branch * self.attention(self.norm(x, f"{layer}.input_layernorm"), f"{layer}.self_attn")
             out, chosen = self.experts(self.norm(x, f"{layer}.post_attention_layernorm"), f"{layer}.block_sparse_moe")
-            x += branch * out
+            if earlier is not None:
+                self.judge_guesses(earlier, layer, chosen)
+            earlier, x = x, x + branch * out
             yield chosen
 
 
@@ -138,6 +152,8 @@ def trace_granite(folder: Path) -> None:
         second = prose if number % 2 else code
         turns = [(passage(code, 256), passage(prose, 256)), (passage(second, 256), passage(code, 256))]
         print_rows(turns, list(model.choices(tokens_of(turns))))
+    shares = " ".join(f"{share:.2f}" for share in model.right / model.guesses)
+    print(f"right guesses by rank: {shares}; in all {model.right.sum() / model.guesses.sum():.2f}", file=sys.stderr)
 
 
 if __name__ == "__main__":
