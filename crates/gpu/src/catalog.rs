@@ -139,6 +139,12 @@ impl Catalog {
         matrices.chunk_by(|a, b| a.format == b.format).map(stack).collect()
     }
 
+    /// A matrix that is never regrouped.
+    pub fn as_in_file(&mut self, matrix: &Matrix) -> Weights {
+        let place = Place::Constant(self.store([Piece::Whole(matrix.data.clone())]));
+        self.weights(matrix.format, matrix.rows, matrix.cols, place)
+    }
+
     /// A copy of a matrix in a format that `esker_quant` can encode.
     pub fn rounded(&mut self, matrix: &Matrix, format: Format) -> Weights {
         self.dense([Piece::Rounded(matrix.clone(), format)], format, matrix.rows, matrix.cols)

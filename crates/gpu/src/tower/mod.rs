@@ -96,7 +96,7 @@ impl Packer<'_> {
     }
 
     fn matrix(&mut self, matrix: &Matrix) -> Product {
-        let (weights, decoder) = (self.parcel.matrices(&[matrix])[0], TowerKernels::decoder(self.kernels, matrix));
+        let (weights, decoder) = (self.parcel.as_in_file(matrix), TowerKernels::decoder(self.kernels, matrix));
         Product { weights, bias: None, head_size: 0, outputs: padded(matrix.rows), decoder }
     }
 

@@ -9,6 +9,8 @@ use super::*;
 /// No activation is rounded below F16.
 const TOLERANCE: f64 = 0.005;
 
+const WIDE: TowerShape = TowerShape { heads: 2, head_size: 128, feed_forward: 256, ..TowerShape::SMALL };
+
 fn picture(shape: TowerShape, format: Format, cells: Cells) -> TowerAnswers {
     TowerAnswers::compute(Arc::new(shape.build(format, 1)), cells).unwrap()
 }
@@ -39,6 +41,14 @@ fn the_tower_matches_on_nvidias_paths() {
     }
 }
 
+/// A model's own matrices of such a width are regrouped, which the tower's kernels do not expect.
+#[test]
+fn the_tower_matches_where_rows_are_multiples_of_256() {
+    for format in [Format::Q8_0, Format::Q6_K] {
+        assert_matches(86, WIDE, format, Cells { rows: 1, cols: 1 });
+    }
+}
+
 #[test]
 fn the_tower_matches_on_amds() {
     assert_matches(1201, TowerShape::SMALL, Format::F16, TowerAnswers::CELLS);
@@ -66,8 +76,7 @@ fn the_tower_matches_in_every_format_and_on_each_generation_of_amd() {
     for arch in [75, 90, 1030, 1100, 1201] {
         assert_matches(arch, TowerShape::SMALL, Format::Q8_0, TowerAnswers::CELLS);
     }
-    let wide = TowerShape { heads: 2, head_size: 128, feed_forward: 256, ..TowerShape::SMALL };
-    Format::ALL.iter().for_each(|&format| assert_matches(86, wide, format, Cells { rows: 1, cols: 3 }));
+    Format::ALL.iter().for_each(|&format| assert_matches(86, WIDE, format, Cells { rows: 1, cols: 3 }));
 }
 
 /// A cap at which some experts lack a slot, with a tower whose room takes some of the others.
