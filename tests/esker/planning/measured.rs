@@ -1,29 +1,31 @@
 //! The cost model against the measurements that it was fitted to, so that a change cannot drift from them unseen.
 
+use esker_plan::Rig;
+
 use super::hollow::stand_in;
-use super::{plan, rig};
+use super::plan;
 use crate::fixture;
+
+/// The middle of the replies of `bench/plans.py`.
+const DEPTH: usize = 128;
 
 #[test]
 fn predictions_are_near_what_a_card_did() {
-    let text = std::fs::read_to_string(fixture("rigs/h200-measured.json")).unwrap();
+    let text = std::fs::read_to_string(fixture("rigs/h100-measured.json")).unwrap();
     let mut faults = Vec::new();
     for run in serde_json::from_str::<Vec<serde_json::Value>>(&text).unwrap() {
         let [model, flags] = ["standin", "flags"].map(|key| run[key].as_str().unwrap());
-        let forecast =
-            plan(&stand_in(model), &rig("h200"), &format!("--context 32768 --prefill 8192 {flags}")).forecast;
+        let rig = Rig::from_json(&run["rig"].to_string()).unwrap();
+        let forecast = plan(&stand_in(model), &rig, &format!("--context 32768 {flags}")).forecast;
+        let title = format!("{model} {flags}, {} threads, {} GB/s", rig.cpu.cores, rig.gpus[0].link_gbs);
         for (key, measured) in run["measured"].as_object().unwrap() {
-            let predicted = match key.split('_').collect::<Vec<_>>()[..] {
-                ["read", tokens, "tps"] => {
-                    tokens.parse().map(|it: usize| it as f64 / forecast.read_seconds(it, 0)).unwrap()
-                }
-                ["decode", "tps"] => forecast.decode_tps(160),
-                _ => forecast.hit_rate(160),
+            let predicted = match key.split('_').nth(1).unwrap().parse::<usize>() {
+                Ok(tokens) => tokens as f64 / forecast.read_seconds(tokens, 0),
+                Err(_) => forecast.decode_tps(DEPTH),
             };
             let error = predicted / measured.as_f64().unwrap() - 1.0;
-            println!("{model} {flags} {key}: {error:+.2}");
-            faults
-                .extend((error.abs() > 0.15).then(|| format!("{model} {flags}: {key} is {predicted}, not {measured}")));
+            println!("{title}: {key} {error:+.2}");
+            faults.extend((error.abs() > 0.15).then(|| format!("{title}: {key} is {predicted}, not {measured}")));
         }
     }
     assert!(faults.is_empty(), "{faults:#?}");

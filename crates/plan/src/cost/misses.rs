@@ -15,6 +15,10 @@ const PEER_COPY_SECONDS: f64 = 15e-6;
 /// The most uses that the cores take of one layer of a span: the size of the card's mailbox.
 const MOST_CORE_USES: f64 = 4096.0;
 
+/// An expert's first use in a prompt against one in a decode step: a few rows cost more each than many do. Fitted to reads
+/// of 128 tokens behind a slow link.
+const FIRST_USE_IN_PROMPT: f64 = 1.5;
+
 /// The share of a guessed expert's copy that the card waits for all the same. Fitted to reads of 8,192 tokens.
 const UNHIDDEN_SHARE: f64 = 0.08;
 
@@ -194,13 +198,34 @@ impl PromptMisses {
     /// The seconds that the card waits once the routing is known, and the seconds for which the cores or RAM are busy.
     /// `busy` is the card's own time for the layer, in which the link brings the likeliest experts.
     pub fn expect(&self, busy: f64) -> [f64; 2] {
-        let MissCosts { link, core_first_use: first, core_further_use, staging, link_fraction, .. } = self.costs;
-        let (link, staging) = (link + self.unpinned * (staging - link).max(0.0), self.unpinned * staging);
-        let guesses = if link_fraction.is_some_and(|it| it < 1.0) { 0.0 } else { (busy / link).min(self.missing) };
+        let MissCosts { link, staging, link_fraction, .. } = self.costs;
+        // Pinned experts cross while others are staged.
+        let each = link.max(self.unpinned * staging);
+        let guesses = if link_fraction.is_some_and(|it| it < 1.0) { 0.0 } else { (busy / each).min(self.missing) };
         let left = (self.missing - guesses) * self.used;
+        let [mut wait, mut cores] = self.share(left, self.unpinned);
+        if link_fraction.is_none() && self.unpinned > 0.0 {
+            // Or the cores run the unpinned ones, whatever their uses, and the link has only the others.
+            let run = (MOST_CORE_USES / (left * self.unpinned * (1.0 + self.further_uses))).min(1.0);
+            let unpinned =
+                left * self.unpinned * (run * self.core_seconds().iter().sum::<f64>() + (1.0 - run) * staging);
+            let [other_wait, other_cores] = self.share(left, 0.0).map(|seconds| seconds.max(unpinned));
+            (wait, cores) = (wait.min(other_wait), cores.min(other_cores));
+        }
+        let host = (cores + guesses * self.unpinned * staging).max((left + guesses) * self.ram_seconds);
+        [wait + UNHIDDEN_SHARE * guesses * each, host]
+    }
 
+    /// For the cores to run the mean expert: its first use, and all its further ones.
+    fn core_seconds(&self) -> [f64; 2] {
+        [FIRST_USE_IN_PROMPT * self.costs.core_first_use, self.further_uses * self.costs.core_further_use]
+    }
+
+    /// The wait for so many experts that are `left`, of which this share must be staged, and the cores' time.
+    fn share(&self, left: f64, unpinned: f64) -> [f64; 2] {
+        let ([first, further], staging) = (self.core_seconds(), unpinned * self.costs.staging);
+        let link = self.costs.link.max(staging);
         // The cores take the least used share x of those, which has x + further_uses x² uses for each expert left.
-        let further = self.further_uses * core_further_use;
         let root = |a: f64, b: f64, c: f64| 2.0 * c / (b + (b * b + 4.0 * a * c).sqrt());
         let balanced = if link > staging { root(further, first + link - staging, link - staging) } else { 0.0 };
         let lightest = (staging - first) / (2.0 * further);
@@ -209,10 +234,9 @@ impl PromptMisses {
         } else {
             1.0
         };
-        let x = link_fraction.map_or(balanced.max(lightest), |fraction| 1.0 - fraction).min(most);
+        let x = self.costs.link_fraction.map_or(balanced.max(lightest), |fraction| 1.0 - fraction).min(most);
         let cores = left * (x * first + x * x * further + (1.0 - x) * staging);
-        let wait = cores.max(left * (1.0 - x) * link).max(left * self.ram_seconds);
-        [wait + UNHIDDEN_SHARE * guesses * link, (cores + guesses * staging).max((left + guesses) * self.ram_seconds)]
+        [cores.max(left * (1.0 - x) * link).max(left * self.ram_seconds), cores]
     }
 }
 
@@ -220,5 +244,5 @@ impl PromptMisses {
 /// uses are taken to be geometric, and neighbouring rows share experts, so they come in clumps. The clumps are fitted to
 /// the stand-ins' reads of 128 tokens.
 pub fn used_share(uses_each: f64, rows: f64) -> f64 {
-    uses_each / (uses_each + 1.0 + 160.0 / (128.0 + rows))
+    uses_each / (uses_each + 1.0 + 230.0 / (128.0 + rows))
 }
