@@ -10,6 +10,10 @@ use crate::{MAX_DRAFTS, Speculation};
 /// at most about half its time.
 const PROBE_EVERY: u32 = 64;
 
+/// How far a measured cost may be off, and after how many plain steps drafts that lose by less are tried again.
+const NOISE: f64 = 0.15;
+const DOUBTED_STEPS: u32 = 8;
+
 #[derive(Clone, Copy)]
 pub(super) struct Draft {
     pub token: u32,
@@ -78,12 +82,24 @@ pub(super) struct Policy {
     rounds: usize,
     has_probed_round: bool,
     checked: usize,
+    /// Since the last that drafted.
+    plain_steps: u32,
 }
 
 impl Policy {
     pub fn new(speculation: Speculation) -> Self {
         let (acceptance, costs) = (Acceptance::new(), Costs::new());
-        Self { speculation, acceptance, costs, steps: 0, probe: None, rounds: 0, has_probed_round: false, checked: 0 }
+        Self {
+            speculation,
+            acceptance,
+            costs,
+            steps: 0,
+            probe: None,
+            rounds: 0,
+            has_probed_round: false,
+            checked: 0,
+            plain_steps: 0,
+        }
     }
 
     pub fn begin_step(&mut self) {
@@ -103,6 +119,9 @@ impl Policy {
         if !windows.iter().any(|window| window.is_open) {
             return false;
         }
+        if self.probe.is_none() && self.plain_steps >= DOUBTED_STEPS && self.is_in_doubt(windows) {
+            (self.probe, self.plain_steps) = (Some(Probe::Any), 0);
+        }
         let wanted = if self.speculation.drafts.is_some() {
             windows.len() + drafted < DECODE_ROWS
         } else if self.costs.has_timed(windows.len()) {
@@ -117,6 +136,15 @@ impl Policy {
         wanted
     }
 
+    /// Whether drafts mostly stand, and seem to lose by no more than the noise in its cost. Steps without drafts learn nothing of that
+    /// cost, so some slow samples could else end them for long.
+    fn is_in_doubt(&self, windows: &[Window]) -> bool {
+        let mut rates = self.rates(windows, 1).map(|(rate, _)| rate);
+        let plain = self.costs.step(windows.len()).map(|seconds| windows.len() as f64 / seconds);
+        self.acceptance.of_layer(false) > 0.5
+            && plain.zip(rates.nth(1)).is_some_and(|(plain, drafting)| drafting > (1.0 - NOISE) * plain)
+    }
+
     /// How many of each window's drafts the step checks.
     pub fn allot(&mut self, windows: &[Window]) -> [usize; DECODE_ROWS] {
         let best = self.best(windows, 0).map_or(0, |(_, drafts)| drafts);
@@ -129,6 +157,7 @@ impl Policy {
         };
         let counts = self.choices(windows, 0).take(wanted + 1).last().map_or([0; DECODE_ROWS], |choice| choice.counts);
         self.checked = counts.iter().sum();
+        self.plain_steps = if self.checked + self.rounds == 0 { self.plain_steps.saturating_add(1) } else { 0 };
         counts
     }
 
@@ -158,15 +187,19 @@ impl Policy {
 
     /// The highest rate that the step can reach after so many more `rounds`, and the drafts that it then checks.
     fn best(&self, windows: &[Window], rounds: usize) -> Option<(f64, usize)> {
-        let drafting = (self.rounds + rounds) as f64 * self.costs.round();
-        let rate = |(drafts, choice): (usize, Choice)| {
-            Some((choice.tokens / (drafting + self.costs.step(windows.len() + drafts)?), drafts))
-        };
-        let rates =
-            self.choices(windows, rounds).enumerate().map_while(rate).skip((self.probe == Some(Probe::Any)).into());
-        rates
+        self.rates(windows, rounds)
+            .skip((self.probe == Some(Probe::Any)).into())
             .reduce(|best, next| if next.0 > best.0 { next } else { best })
             .filter(|_| self.costs.has_timed(windows.len()))
+    }
+
+    /// The same for each number of drafts, from none on.
+    fn rates(&self, windows: &[Window], rounds: usize) -> impl Iterator<Item = (f64, usize)> {
+        let drafting = (self.rounds + rounds) as f64 * self.costs.round();
+        let rate = move |(drafts, choice): (usize, Choice)| {
+            Some((choice.tokens / (drafting + self.costs.step(windows.len() + drafts)?), drafts))
+        };
+        self.choices(windows, rounds).enumerate().map_while(rate)
     }
 
     /// The best choice for each number of drafts, from none on: each adds the likeliest that is left.
@@ -254,6 +287,42 @@ mod tests {
                 assert!(share > 0.88, "seed {seed}, acceptance {accept}: {share}");
             }
         }
+    }
+
+    /// As on a card that lacks experts: a wrong draft's row misses far more of them, and the pace follows the topic.
+    /// Half of the wrong drafts are unsure of themselves. Returns the speed against plain steps'.
+    fn speed_with_misses(speculation: Speculation, seed: u64) -> f64 {
+        let (mut policy, mut random) = (Policy::new(speculation), Random::new(seed));
+        let (mut tokens, mut time, mut pace) = (0, 0.0, 1.0);
+        for _ in 0..1000 {
+            let (mut windows, mut drawn) = ([Window { most: MAX_DRAFTS, is_open: true, ..Window::new() }], Vec::new());
+            policy.begin_step();
+            while policy.wants_round(&windows) {
+                let (luck, chained) = (random.uniform(), !drawn.is_empty());
+                let confidence = if (0.7..0.85).contains(&luck) { 0.1 } else { 1.0 };
+                drawn.push(u32::from(luck < 0.7));
+                windows[0].push(1, Kind::Guessed { chained, confidence }, &policy.acceptance);
+                policy.costs.record_round(0.08);
+                time += 0.08;
+            }
+            let checked = policy.allot(&windows)[0];
+            let stood = drawn.iter().take(checked).take_while(|&&token| token == 1).count();
+            drawn.resize(stood + 1, 0);
+            let cost = 1.0 + 0.4 * stood as f64 + 1.0 * (checked - stood) as f64;
+            pace = 1.0 + 0.98 * (pace - 1.0) + 0.06 * f64::from(random.uniform() - 0.5);
+            policy.costs.record_step(1 + checked, pace * cost * f64::from(0.7 + 0.6 * random.uniform()));
+            policy.record(&windows[0], &drawn);
+            (tokens, time) = (tokens + drawn.len(), time + cost);
+        }
+        tokens as f64 / time
+    }
+
+    #[test]
+    fn a_small_gain_is_not_lost_in_the_noise_of_misses() {
+        let speeds = Vec::from_iter((0..40).map(|seed| speed_with_misses(Speculation::default(), seed)));
+        let (mean, least) = (speeds.iter().sum::<f64>() / 40.0, speeds.iter().copied().fold(2.0, f64::min));
+        println!("mean {mean:.3}, least {least:.3}");
+        assert!(mean > 1.09 && least > 1.0, "{speeds:.2?}");
     }
 
     #[test]
