@@ -10,9 +10,12 @@ use crate::{MAX_DRAFTS, Speculation};
 /// at most about half its time.
 const PROBE_EVERY: u32 = 64;
 
+/// Drafts that seem far too dear are checked only after so many probes.
+const MOST_UNTIMED_PROBES: u32 = 8;
+
 /// How far a measured cost may be off, and after how many plain steps drafts that lose by less are tried again.
 const NOISE: f64 = 0.15;
-const DOUBTED_STEPS: u32 = 8;
+const DOUBTED_STEPS: u32 = 4;
 
 #[derive(Clone, Copy)]
 pub(super) struct Draft {
@@ -84,6 +87,8 @@ pub(super) struct Policy {
     checked: usize,
     /// Since the last that drafted.
     plain_steps: u32,
+    /// Steps that have drafted since the last that checked a draft.
+    untimed_probes: u32,
 }
 
 impl Policy {
@@ -99,6 +104,7 @@ impl Policy {
             has_probed_round: false,
             checked: 0,
             plain_steps: 0,
+            untimed_probes: 0,
         }
     }
 
@@ -141,8 +147,12 @@ impl Policy {
     fn is_in_doubt(&self, windows: &[Window]) -> bool {
         let mut rates = self.rates(windows, 1).map(|(rate, _)| rate);
         let plain = self.costs.step(windows.len()).map(|seconds| windows.len() as f64 / seconds);
-        self.acceptance.of_layer(false) > 0.5
+        self.drafts_mostly_stand()
             && plain.zip(rates.nth(1)).is_some_and(|(plain, drafting)| drafting > (1.0 - NOISE) * plain)
+    }
+
+    fn drafts_mostly_stand(&self) -> bool {
+        self.acceptance.of_layer(false) > 0.5
     }
 
     /// How many of each window's drafts the step checks.
@@ -152,17 +162,19 @@ impl Policy {
             _ if self.speculation.drafts.is_some() => MAX_DRAFTS,
             Some(Probe::More) => best + 1,
             Some(Probe::Fewer) => best.saturating_sub(1),
-            Some(Probe::Any) if !self.might_pay(windows, best) => 0,
+            Some(Probe::Any) if self.untimed_probes < MOST_UNTIMED_PROBES && !self.might_pay(windows, best) => 0,
             Some(Probe::Any) | None => best,
         };
         let counts = self.choices(windows, 0).take(wanted + 1).last().map_or([0; DECODE_ROWS], |choice| choice.counts);
         self.checked = counts.iter().sum();
+        self.untimed_probes =
+            if self.checked > 0 { 0 } else { self.untimed_probes.saturating_add((self.rounds > 0).into()) };
         self.plain_steps = if self.checked + self.rounds == 0 { self.plain_steps.saturating_add(1) } else { 0 };
         counts
     }
 
     /// Whether checking so many drafts would pay if their rows cost half of what they seem to. If not, timing them
-    /// again is no use, and the token that is drawn judges the first of them for nothing.
+    /// again can wait, and the token that is drawn judges the first of them for nothing.
     fn might_pay(&self, windows: &[Window], drafts: usize) -> bool {
         let costs = self.costs.step(windows.len()).zip(self.costs.step(windows.len() + drafts));
         costs.zip(self.choices(windows, 0).nth(drafts)).is_none_or(|((plain, checking), choice)| {
@@ -180,7 +192,7 @@ impl Policy {
         }
         // A draft that stands where none seemed worth making is news, so the next step looks again.
         let stands = window.drafts.first().is_some_and(|draft| drawn.first() == Some(&draft.token));
-        if self.probe == Some(Probe::Any) && stands {
+        if self.probe == Some(Probe::Any) && stands && (self.checked > 0 || !self.drafts_mostly_stand()) {
             (self.steps, self.checked) = (PROBE_EVERY - 1, 0);
         }
     }
@@ -323,6 +335,14 @@ mod tests {
         let (mean, least) = (speeds.iter().sum::<f64>() / 40.0, speeds.iter().copied().fold(2.0, f64::min));
         println!("mean {mean:.3}, least {least:.3}");
         assert!(mean > 1.09 && least > 1.0, "{speeds:.2?}");
+    }
+
+    #[test]
+    fn drafts_that_were_far_too_dear_cost_little_and_come_back_once_they_are_cheap() {
+        let (mut policy, mut random) = (Policy::new(Speculation::default()), Random::new(1));
+        let while_dear = Machine { row: 4.0, ..CARD }.speed(&mut policy, 0.9, 0.002, &mut random);
+        let afterwards = [(); 6].map(|()| CARD.speed(&mut policy, 0.9, 0.002, &mut random));
+        assert!(while_dear > 0.95 && afterwards[5] > 0.9 * CARD.best_speed(0.9), "{while_dear}, {afterwards:?}");
     }
 
     #[test]
