@@ -1,4 +1,4 @@
-// The first and last kernels of a step, which move its few inputs and results through mapped memory.
+// The kernels that open and close a step, which move its few inputs and results through mapped memory.
 // A kernel does this sooner than a copy engine, which may be busy with experts.
 #include "intrinsics.cuh"
 

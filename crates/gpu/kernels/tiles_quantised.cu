@@ -1,6 +1,6 @@
 // Quantised weights times 8-bit activations, for prompts, on matrix instructions where the card has them.
 //
-// Blocks go to shared memory as they are in the file, and each warp decodes its 32 rows straight into matrix
+// Blocks go to shared memory as they lie on the card, and each warp decodes its 32 rows straight into matrix
 // fragments, which then serve its 64 tokens.
 //
 // Defines: FORMAT, COLS, GROUPED, WARPS, STAGES, BLOCKS (on a multiprocessor), SHARED_BYTES.

@@ -147,7 +147,7 @@ impl Exchange {
         self.report.address() + size_of::<Handshake>() as u64
     }
 
-    /// Describes a step for `receive`. The card is idle.
+    /// Describes a step for `receive`. The last one has sent its results.
     pub fn describe(&mut self, step: &Step, sequences: &Sequences, updates: &[TableUpdate]) {
         let row_bytes = step.rows.len() * size_of::<CardRow>();
         let page_table = self.row_table() + row_bytes as u64;
@@ -214,7 +214,7 @@ impl Exchange {
         queue.launch(self.kernels.pick, [draws, 1], 256, Start::Early, &parameters)
     }
 
-    /// A step's last kernel. It also brings back the routing of `routed_rows` rows.
+    /// Tells the host that the step's results are there. It also brings back the routing of `routed_rows` rows.
     pub fn send(&self, queue: &Queue, routed_rows: usize) -> Result<()> {
         self.report(queue, routed_rows, self.inbox.addresses()[1])
     }

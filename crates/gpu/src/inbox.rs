@@ -25,7 +25,7 @@ impl Inbox {
         [0, FINISHED, ROUTED].map(|word| self.0.address() + 4 * word as u64)
     }
 
-    /// The card is idle, and the next launch follows these stores.
+    /// The last step has finished with them, and the next launch follows these stores.
     pub fn open_step(&mut self, table_words: u32, updates: u32) {
         for (index, value) in [(TABLE_WORDS, table_words), (UPDATES, updates), (FINISHED, 0), (ROUTED, 0)] {
             self.word(index).store(value, Ordering::Relaxed);

@@ -33,9 +33,9 @@ pub fn measure(workers: &Workers, cores: f64, card: Option<&Context>) -> Result<
     let bytes = (workers.threads() * POOL_BYTES_PER_THREAD).min(available / 4).clamp(POOL_BYTES[0], POOL_BYTES[1]);
     let mut pool = spread_over_nodes(workers, bytes)?;
     workers.wake();
-    let measured = measure_in(workers, cores, &mut pool).and_then(|(reading, per_core)| {
-        let staging = card.map(|card| esker_gpu::staging_speed(card, workers, &pool)).transpose()?;
-        Ok((reading, per_core, staging.map(|speed| rounded(speed / 1e9))))
+    let measured = measure_in(workers, cores, &mut pool).map(|(reading, per_core)| {
+        let staging = card.and_then(|card| esker_gpu::staging_speed(card, workers, &pool).ok());
+        (reading, per_core, staging.map(|speed| rounded(speed / 1e9)))
     });
     workers.rest();
     measured

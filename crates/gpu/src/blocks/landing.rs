@@ -13,19 +13,44 @@ impl Landing {
     pub const PLACES: usize = 8;
     const FLAG_BYTES: usize = 256;
 
+    /// More than a link carries during a layer, so that large experts get fewer places.
+    const BANK_BYTES: usize = 20 << 20;
+
     pub fn bytes(place_bytes: usize) -> usize {
-        Self::FLAG_BYTES + 2 * Self::PLACES * place_bytes
+        Self::FLAG_BYTES + 2 * Self::bank_bytes(place_bytes)
+    }
+
+    fn bank_bytes(place_bytes: usize) -> usize {
+        Self::BANK_BYTES.clamp(place_bytes, Self::PLACES * place_bytes)
+    }
+
+    /// In each bank.
+    pub fn places(&self) -> usize {
+        Self::bank_bytes(self.place_bytes) / self.place_bytes
     }
 
     pub fn flag(&self, layer: usize, place: usize) -> u64 {
-        self.address + (Self::number(layer, place) * size_of::<u32>()) as u64
+        self.address + ((layer % 2 * Self::PLACES + place) * size_of::<u32>()) as u64
     }
 
     pub fn place(&self, layer: usize, place: usize) -> u64 {
-        self.address + (Self::FLAG_BYTES + Self::number(layer, place) * self.place_bytes) as u64
+        self.address
+            + (Self::FLAG_BYTES + layer % 2 * Self::bank_bytes(self.place_bytes) + place * self.place_bytes) as u64
     }
+}
 
-    fn number(layer: usize, place: usize) -> usize {
-        layer % 2 * Self::PLACES + place
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn places_lie_apart_and_within_the_landing_at_any_size() {
+        for (mib, places) in [(2, 8), (6, 3), (30, 1)] {
+            let landing = Landing { address: 0, place_bytes: mib << 20 };
+            let starts = [0, 1].map(|layer| (0..places).map(move |place| landing.place(layer, place) as usize));
+            let edges: Vec<_> = starts.into_iter().flatten().chain([Landing::bytes(mib << 20)]).collect();
+            assert!(landing.places() == places && edges.is_sorted_by(|a, b| a + landing.place_bytes <= *b));
+            assert!(landing.flag(1, places - 1) < edges[0] as u64);
+        }
     }
 }

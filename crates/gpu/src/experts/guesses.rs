@@ -198,7 +198,7 @@ impl Guesses {
         let (&Sources { cache, store, link, costs, .. }, missing) = (sources, &self.missing[layer]);
         let is_pinned = |guess: &&Guess| cache.entries(layer)[guess.expert as usize] != IN_RAM;
         let likely = missing.iter().filter(is_pinned).filter_map(|it| Some((it.expert, self.trust.chance(it.rank)?)));
-        let chances = likely.clone().map(|(_, chance)| chance).take(Landing::PLACES);
+        let chances = likely.clone().map(|(_, chance)| chance).take(self.landing.places());
         let copies = esker_plan::guesses::copies(&costs, missing.len(), chances, due - busy);
         for (place, (expert, _)) in likely.take(copies).enumerate() {
             let bytes = &store.weights(layer)[store.offset(layer, expert)..][..cache.shapes[layer].bytes_each];

@@ -79,7 +79,7 @@ impl Mailbox {
         self.word(ANSWERED).store(self.answered, Ordering::Release);
     }
 
-    /// Forgets what a void step has left. The card is idle.
+    /// Forgets what a void step has left. It has finished.
     pub fn discard(&mut self) {
         self.answer(0);
     }

@@ -138,11 +138,18 @@ impl Tier {
     /// Whether `link_shares` now has news for the card.
     pub fn revise_shares(&mut self, steps_guess: bool) -> bool {
         let ([now, sent], chance) = (&mut self.decode_slowness, if steps_guess { self.guesses.chance() } else { 0.0 });
-        let is_stale = (now.factor / sent.factor - 1.0).abs().max((chance - self.guess_chance).abs()) > STALE_CHANGE;
+        let has_turned = (chance > 0.0) != (self.guess_chance > 0.0);
+        let is_stale =
+            has_turned || (now.factor / sent.factor - 1.0).abs().max((chance - self.guess_chance).abs()) > STALE_CHANGE;
         if is_stale {
             (*sent, self.guess_chance) = (*now, chance);
         }
         is_stale
+    }
+
+    /// Whether guesses have begun or ceased to be of use, which is news that cannot wait for a prompt.
+    pub fn has_other_guesses(&self, steps_guess: bool) -> bool {
+        (steps_guess && self.guesses.chance() > 0.0) != (self.guess_chance > 0.0)
     }
 
     /// The time that the mailbox's work has taken since `began`, against what it was measured to cost.

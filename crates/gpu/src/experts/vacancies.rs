@@ -37,7 +37,7 @@ impl Vacancies {
         self.0.address()
     }
 
-    /// Lists each layer's free slots, and then those of its coldest experts. The card is idle.
+    /// Lists each layer's free slots, and then those of its coldest experts. No step is being routed.
     pub fn offer(&mut self, cache: &Cache, popularity: &Popularity, store: &Store) {
         for (layer, list) in self.0.as_mut_slice::<Vacancy>().chunks_exact_mut(EACH_LAYER).enumerate() {
             let vacancy =

@@ -1,4 +1,4 @@
-//! What a card finds out at its start about experts that it lacks.
+//! What a card finds out, mostly at its start, about experts that it lacks.
 
 use bytemuck::Zeroable;
 use esker_device::{Op, Result, Row, Step};
@@ -29,10 +29,17 @@ impl Gpu {
         self.send_link_shares()
     }
 
-    pub(super) fn send_link_shares(&self) -> Result<()> {
+    pub(super) fn revise_link_shares(&mut self) -> Result<()> {
+        let steps_guess = self.can_guess();
+        let has_news = self.tier.as_mut().is_some_and(|tier| tier.revise_shares(steps_guess));
+        if has_news { self.send_link_shares() } else { Ok(()) }
+    }
+
+    pub(super) fn send_link_shares(&mut self) -> Result<()> {
         let Some(tier) = &self.tier else { return Ok(()) };
-        let shares: Vec<u8> = (0..self.blocks.layers.len()).flat_map(|layer| tier.link_shares(layer)).collect();
-        self.queue.stream.upload(self.link_shares, &shares)
+        self.link_share_table.clear();
+        self.link_share_table.extend((0..self.blocks.layers.len()).flat_map(|layer| tier.link_shares(layer)));
+        self.queue.stream.upload(self.link_shares, &self.link_share_table)
     }
 
     fn trial_stalls(&mut self, layer: usize) -> Result<bool> {

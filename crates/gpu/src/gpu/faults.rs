@@ -25,6 +25,8 @@ const CUT_STEPS_GROWTH: u64 = 8;
 pub struct Cutting {
     steps_left: u64,
     setbacks: u32,
+    /// The setbacks in which a kernel gave up waiting.
+    stalls: u32,
 }
 
 impl Cutting {
@@ -32,9 +34,9 @@ impl Cutting {
         self.steps_left > 0
     }
 
-    /// One setback may be chance. After two, the host makes no more calls to the driver while a kernel waits for it.
+    /// One stall may be chance. After two, the host makes no more calls to the driver while a kernel waits for it.
     pub fn trusts_driver(&self) -> bool {
-        self.setbacks < 2
+        self.stalls < 2
     }
 
     pub fn for_good(&mut self) {
@@ -93,6 +95,7 @@ impl Gpu {
         if self.exchange.handshake().timed_out == 0 {
             return Ok(false);
         }
+        self.cutting.stalls = self.cutting.stalls.saturating_add(1);
         self.tier.iter_mut().for_each(|tier| tier.mailbox.discard());
         let flag = self.exchange.handshake_address() + std::mem::offset_of!(Handshake, timed_out) as u64;
         self.queue.stream.memset(flag, 0, 4).map(|()| true)

@@ -80,6 +80,8 @@ pub struct Gpu {
     head_scratch: Scratch,
     logits: u64,
     link_shares: u64,
+    /// The host's copy of them.
+    link_share_table: Vec<u8>,
     /// By layer: the uses of one row in the layers before.
     uses_before: Vec<usize>,
     pool: DeviceBuffer,
@@ -248,7 +250,7 @@ impl Gpu {
         Ok(())
     }
 
-    /// Works for the card until the step's last kernel has run.
+    /// Works for the card until it has sent the step's results.
     fn finish(&mut self) -> Result<()> {
         self.serve(Exchange::is_finished)
     }

@@ -203,6 +203,7 @@ impl Gpu {
             handover: Handover::default(),
             cutting: Cutting::default(),
             head_scratch: head_sizes.at(head_start),
+            link_share_table: Vec::new(),
             link_shares: logits + logit_bytes as u64,
             last: Pass { scratch: decode_scratch, first: 0, rows: 0, decoding: true },
             last_routing: exchange.routing_address(),

@@ -30,7 +30,7 @@ impl Gpu {
             tier.store.keep_off_link(layer, experts);
             self.cache.refresh_layer(&tier.store, layer);
         }
-        // The thread that a kernel waits for makes no driver call on that kernel's card.
+        // The thread that a kernel waits for must never wait for that kernel's card.
         if context.card().index == self.queue.stream.context().card().index {
             self.cutting.for_good();
         }

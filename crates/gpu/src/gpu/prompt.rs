@@ -10,10 +10,7 @@ use crate::scratch::{Extent, Pass};
 impl Gpu {
     pub(super) fn read(&mut self, step: &Step, input: Input, ops: &[Op]) -> Result<()> {
         self.cores.wake();
-        let steps_guess = self.can_guess();
-        if self.tier.as_mut().is_some_and(|tier| tier.revise_shares(steps_guess)) {
-            self.send_link_shares()?;
-        }
+        self.revise_link_shares()?;
         let span = self.borrow_scratch(step.rows.len())?;
         self.last = span;
         self.describe(step)?;

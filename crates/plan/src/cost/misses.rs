@@ -153,7 +153,8 @@ impl DecodeMisses {
         let free = (busy + wait - DELAY_SECONDS - IDLE_COPY * copy).max(0.0);
         // Layers differ, so some leave the link idle before all have their copies.
         let x = (1.0 + ((pinned * misses * copy + gain) / free.max(f64::MIN_POSITIVE)).powi(3)).cbrt().recip();
-        let wait = (wait - x * gain).max(misses * expert_bytes / ram - busy) + GUESS_SECONDS * misses.min(1.0);
+        let wait =
+            (wait - x * gain).max(misses * expert_bytes / ram - busy) + GUESS_SECONDS * (pinned * misses).min(1.0);
         [hits, wait, x * foreseen + (over_link + x * (least_over_link - over_link)) / misses]
     }
 
