@@ -65,7 +65,14 @@ fn the_first_cards_experts_leave_pins_for_the_second_cards_buffers() {
 #[test]
 fn vram_that_is_taken_after_the_plan_leads_to_a_new_plan_if_it_was_needed() {
     let rig = FakeRig::new(&[FakeCard::new(86); 2]);
-    let (expected, log) = succeed_with(&mut run(&rig, ""), b"");
+    // In the shared cache, another test's probe could change which card seems the faster.
+    let cache = tempfile::tempdir().unwrap();
+    let run = || {
+        let mut command = run(&rig, "");
+        command.env("XDG_CACHE_HOME", cache.path());
+        command
+    };
+    let (expected, log) = succeed_with(&mut run(), b"");
     let card_of = |log: &str| log.rsplit_once("\nCard ").unwrap().1[..1].parse::<usize>().unwrap();
     let (card, board) = (card_of(&log), rig.board());
 
@@ -74,7 +81,7 @@ fn vram_that_is_taken_after_the_plan_leads_to_a_new_plan_if_it_was_needed() {
         board.taken_bytes[card].store(0, SeqCst);
         // The speeds are known by now, so the first module is loaded after the plan.
         board.hold(Call::Load, 0);
-        let child = run(&rig, "").stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let child = run().stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         let start = Instant::now();
         while !board.is_holding(Call::Load) {
             assert!(start.elapsed() < PATIENCE);
