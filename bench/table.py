@@ -11,31 +11,33 @@ Prints a line of JSON for the disk, and one for each length. Times are milliseco
 import argparse
 import json
 import mmap
+import multiprocessing
 import os
 import random
 import statistics
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 from client import complete, fresh, serving
 
-PAGE = 4096
+PAGE, SECONDS = 4096, 0.3
 
 
-def reads_a_second(path: str, threads: int) -> float:
-    """Of random pages, round the system's cache."""
+def count_reads(path: str, start: float) -> int:
+    """Of random pages, round the system's cache, for `SECONDS` from `start`."""
+    file, page, count = os.open(path, os.O_RDONLY | os.O_DIRECT), mmap.mmap(-1, PAGE), 0
+    pages = os.fstat(file).st_size // PAGE
+    time.sleep(max(start - time.monotonic(), 0))
+    while time.monotonic() < start + SECONDS:
+        count += os.preadv(file, [page], PAGE * random.randrange(pages)) == PAGE
+    os.close(file)
+    return count
 
-    def read(seconds: float) -> int:
-        file, page, count = os.open(path, os.O_RDONLY | os.O_DIRECT), mmap.mmap(-1, PAGE), 0
-        pages, end = os.fstat(file).st_size // PAGE, time.perf_counter() + seconds
-        while time.perf_counter() < end:
-            count += os.preadv(file, [page], PAGE * random.randrange(pages)) == PAGE
-        os.close(file)
-        return count
 
-    with ThreadPoolExecutor(threads) as pool:
-        start = time.perf_counter()
-        return sum(pool.map(read, [0.1] * threads)) / (time.perf_counter() - start)
+def reads_a_second(path: str, readers: int) -> float:
+    """Threads would measure the interpreter's lock, so each reader is a process."""
+    with multiprocessing.get_context("fork").Pool(readers) as pool:
+        start = time.monotonic() + SECONDS
+        return sum(pool.starmap(count_reads, [(path, start)] * readers, chunksize=1)) / SECONDS
 
 
 def compare(base: str, read: int, new: int, runs: int) -> dict[str, float]:
@@ -59,8 +61,8 @@ def main() -> None:
     with open(args.table, "rb") as table:
         os.fsync(table.fileno())
         os.posix_fadvise(table.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    latency, speed = 1000 / reads_a_second(args.table, 1), reads_a_second(args.table, 32)
-    print(json.dumps({"what": "the disk", "one_read": round(latency, 3), "reads_a_second_32_threads": round(speed)}))
+    speeds = {readers: round(reads_a_second(args.table, readers)) for readers in (1, 16, 128)}
+    print(json.dumps({"what": "the disk", "one_read": round(1000 / speeds[1], 3), "reads_a_second": speeds}))
     with serving(args.start, args.port) as base:
         complete(base, fresh(max(args.reads)), 8)
         print(json.dumps({"what": "a decoded token"} | compare(base, 16, args.new, args.runs)), flush=True)
