@@ -45,13 +45,13 @@ pub struct BookRows<'a> {
     /// Not if the book is read as planes.
     needs_rows: bool,
     /// `memory` has them already, from an earlier pass over the same span.
-    is_stored: bool,
+    is_repeat: bool,
 }
 
 impl<'a> BookRows<'a> {
     #[inline(always)]
-    pub fn new(memory: &'a mut WorkedRows, needs_rows: bool, is_stored: bool) -> Self {
-        BookRows { memory, held: [[0; _]; _], count: 0, width: 0, flags: [0; _], needs_rows, is_stored }
+    pub fn new(memory: &'a mut WorkedRows, needs_rows: bool, is_repeat: bool) -> Self {
+        BookRows { memory, held: [[0; _]; _], count: 0, width: 0, flags: [0; _], needs_rows, is_repeat }
     }
 
     /// `S` has eight lanes.
@@ -72,7 +72,7 @@ impl<'a> BookRows<'a> {
                 u32::from_le_bytes([at(first) as u8, at(first + 1) as u8, at(first + 4) as u8, at(first + 5) as u8])
             },
         );
-        if !self.is_stored {
+        if !self.is_repeat {
             s.store_ints(s.lookup(signs, order), bytemuck::bytes_of_mut(&mut self.memory.signs));
         }
     }
@@ -83,7 +83,7 @@ impl<'a> BookRows<'a> {
         unroll!(EIGHTH in [0, 1, 2, 3, 4, 5, 6, 7] {
             if self.needs_rows && 8 * EIGHTH < count {
                 let rows = s.and(eight(EIGHTH), s.splat_int((1 << width) - 1));
-                if !self.is_stored {
+                if !self.is_repeat {
                     s.store_ints(rows, bytemuck::cast_slice_mut(&mut self.memory.rows[8 * EIGHTH..]));
                 }
                 s.store_ints(rows, &mut self.held[EIGHTH]);
