@@ -1,15 +1,12 @@
 //! What a guess at the next layer's experts is worth, and how many of them the link should bring.
 
-use crate::share::MissCosts;
+use crate::share::{MOST_USED, MissCosts};
 
 /// From a guess to the start of its copy, and from the copy's end to the expert's output.
 pub(crate) const DELAY_SECONDS: f64 = 20e-6;
 
 /// Assumed until a model has shown its own.
 pub(crate) const USUAL_CHANCE: f64 = 0.85;
-
-/// Cards take no model that uses more experts for a row.
-const RANKS: usize = 16;
 
 /// The guesses of one rank, and the copies, that are remembered.
 const GUESSES: f64 = 256.0;
@@ -22,14 +19,14 @@ const FORGIVING_STEPS: f64 = 4096.0;
 #[derive(Clone, Copy, Debug)]
 pub struct Trust {
     /// By the guess's rank in its row: that the expert is used.
-    right: [f64; RANKS],
+    right: [f64; MOST_USED],
     /// That its copy arrives when it should. Some drivers hold it back until the step is over.
     punctual: f64,
 }
 
 impl Default for Trust {
     fn default() -> Self {
-        Self { right: [USUAL_CHANCE; RANKS], punctual: 1.0 }
+        Self { right: [USUAL_CHANCE; MOST_USED], punctual: 1.0 }
     }
 }
 

@@ -1,5 +1,8 @@
 //! Sharing a layer's missed experts between the link and the cores, which work at the same time.
 
+/// Cards take no model that uses more experts for a row.
+pub(crate) const MOST_USED: usize = 16;
+
 /// Seconds that one missed expert of some layer costs.
 #[derive(Clone, Copy, Debug)]
 pub struct MissCosts {
@@ -50,6 +53,11 @@ impl Slowness {
 }
 
 impl MissCosts {
+    /// Whether the link may bring experts before they are known to miss. It may not if its share is fixed below all.
+    pub fn may_copy_ahead(&self) -> bool {
+        self.link_fraction.is_none_or(|fraction| fraction >= 1.0)
+    }
+
     pub fn with(self, Slowness { factor, .. }: Slowness) -> Self {
         Self {
             core_first_use: factor * self.core_first_use,

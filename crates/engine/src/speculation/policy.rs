@@ -142,8 +142,8 @@ impl Policy {
         wanted
     }
 
-    /// Whether drafts mostly stand, and seem to lose by no more than the noise in its cost. Steps without drafts learn nothing of that
-    /// cost, so some slow samples could else end them for long.
+    /// Whether drafts mostly stand, and seem to lose by no more than the noise in their cost. Steps without drafts
+    /// learn nothing of that cost, so some slow samples could else end them for long.
     fn is_in_doubt(&self, windows: &[Window]) -> bool {
         let mut rates = self.rates(windows, 1).map(|(rate, _)| rate);
         let plain = self.costs.step(windows.len()).map(|seconds| windows.len() as f64 / seconds);

@@ -1,8 +1,9 @@
 //! Brings a prompt's missing experts past the card, layer by layer.
 //!
 //! Two staging areas take turns. While the card still works towards a layer's routing, the link fills that layer's area
-//! with the likeliest experts, as many as it had time for in the layers before. Once the routing is known, the cores take the least used of the rest and the link brings
-//! the others. The host waits for each routing, so all earlier work on an area is over before it is filled again.
+//! with the likeliest experts, as many as it had time for in the layers before. Once the routing is known, the cores
+//! take the least used of the rest and the link brings the others. The host waits for each routing, so all earlier work
+//! on an area is over before it is filled again.
 
 use std::time::Instant;
 
@@ -71,7 +72,7 @@ impl Tier {
     fn guesses(&self, layer: usize, seconds: f64) -> usize {
         let costs = &self.costs[layer];
         let each = costs.link.max(self.store.unpinned_share() * costs.staging);
-        if costs.link_fraction.is_some_and(|fraction| fraction < 1.0) { 0 } else { (seconds / each) as usize }
+        if costs.may_copy_ahead() { (seconds / each) as usize } else { 0 }
     }
 
     /// The most experts that any layer stages for a span of `rows` rows.

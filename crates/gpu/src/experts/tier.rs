@@ -137,8 +137,8 @@ impl Tier {
 
     /// Whether `link_shares` now has news for the card.
     pub fn revise_shares(&mut self, steps_guess: bool) -> bool {
+        let has_turned = self.has_other_guesses(steps_guess);
         let ([now, sent], chance) = (&mut self.decode_slowness, if steps_guess { self.guesses.chance() } else { 0.0 });
-        let has_turned = (chance > 0.0) != (self.guess_chance > 0.0);
         let is_stale =
             has_turned || (now.factor / sent.factor - 1.0).abs().max((chance - self.guess_chance).abs()) > STALE_CHANGE;
         if is_stale {
@@ -174,8 +174,9 @@ impl Tier {
 
     /// Whether the link is free to bring experts on a guess.
     pub fn can_guess(&self) -> bool {
-        let is_fixed = self.costs.first().is_none_or(|costs| costs.link_fraction.is_some_and(|it| it < 1.0));
-        self.guesses.covers_any() && !is_fixed && self.store.pinned_bytes() > 0
+        self.guesses.covers_any()
+            && self.costs.first().is_some_and(MissCosts::may_copy_ahead)
+            && self.store.pinned_bytes() > 0
     }
 
     /// Has `stream` wait for the experts that are on their way. Only `addresses` hold slots from now on.

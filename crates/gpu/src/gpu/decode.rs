@@ -47,10 +47,11 @@ impl Gpu {
         if let Some(tier) = self.tier.as_mut().filter(|_| lacks_experts && moves_experts) {
             tier.offer_slots(&self.cache);
         }
-        if lacks_experts && self.tier.as_ref().is_some_and(|tier| tier.has_other_guesses(self.can_guess())) {
+        let can_guess = lacks_experts && self.can_guess();
+        if lacks_experts && self.tier.as_ref().is_some_and(|tier| tier.has_other_guesses(can_guess)) {
             self.revise_link_shares()?;
         }
-        self.guesses = lacks_experts && moves_experts && self.can_guess() && !self.queue.stream.is_profiling();
+        self.guesses = can_guess && moves_experts && !self.queue.stream.is_profiling();
         if let Some(tier) = self.tier.as_mut().filter(|_| self.guesses) {
             tier.guesses.open(pass.rows);
         }

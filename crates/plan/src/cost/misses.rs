@@ -3,7 +3,7 @@
 use super::{CardRates, HostRates, PeerRates};
 use crate::guesses::{DELAY_SECONDS, USUAL_CHANCE, crowded};
 use crate::shape::Work;
-use crate::share::MissCosts;
+use crate::share::{MOST_USED, MissCosts};
 
 /// A flag's way to the host and back, and the cores' start and end. Measured with 8 Xeon threads.
 const CORE_START_SECONDS: f64 = 25e-6;
@@ -26,9 +26,6 @@ const UNHIDDEN_SHARE: f64 = 0.08;
 /// copied. Fitted to both stand-ins on an H100.
 const GUESS_SECONDS: f64 = 3e-6;
 const IDLE_COPY: f64 = 0.25;
-
-/// Cards take no model that uses more experts for a row.
-const MOST_USED: usize = 16;
 
 /// The odds of a hit are so many times the odds that an expert is cached: while decoding, when the cache follows the
 /// conversation, and in a prompt, when it knows only the long run. Fitted to the stand-ins, and to the simulation in
@@ -101,7 +98,7 @@ impl DecodeMisses {
         let (costs, bytes) =
             (miss_costs(work, card.link_read, host), (work.expert_bytes / work.experts.max(1.0)).max(1.0));
         let pinned = host.pinned * (1.0 - host.peer.map_or(0.0, |peer| peer.share));
-        let is_free = host.link_fraction.is_none_or(|it| it >= 1.0) && host.in_ram >= 1.0;
+        let is_free = costs.may_copy_ahead() && host.in_ram >= 1.0;
         let guessing = (card.guesses && is_free).then_some(Guessing { link: card.link, ram: host.ram, pinned });
         let turns = if guessing.is_some() { crowded(costs, USUAL_CHANCE) } else { costs };
         let shares: [usize; MOST_USED + 1] = std::array::from_fn(|misses| turns.decode_link_share(misses));
@@ -202,7 +199,7 @@ impl PromptMisses {
         let MissCosts { link, staging, link_fraction, .. } = self.costs;
         // Pinned experts cross while others are staged.
         let each = link.max(self.unpinned * staging);
-        let guesses = if link_fraction.is_some_and(|it| it < 1.0) { 0.0 } else { (busy / each).min(self.missing) };
+        let guesses = if self.costs.may_copy_ahead() { (busy / each).min(self.missing) } else { 0.0 };
         let left = (self.missing - guesses) * self.used;
         let [mut wait, mut cores] = self.share(left, self.unpinned);
         if link_fraction.is_none() && self.unpinned > 0.0 {
