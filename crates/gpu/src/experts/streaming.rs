@@ -68,18 +68,19 @@ impl Streaming {
 }
 
 impl Tier {
-    /// How many of a layer's experts the link brings in `seconds`, if it may take any that it likes.
-    fn guesses(&self, layer: usize, seconds: f64) -> usize {
+    /// How many of a layer's experts the link brings in `seconds`, if it may take any that it likes and must stage
+    /// this share of them.
+    fn guesses(&self, layer: usize, seconds: f64, unpinned: f64) -> usize {
         let costs = &self.costs[layer];
-        let each = costs.link.max(self.store.unpinned_share() * costs.staging);
+        let each = costs.link.max(unpinned * costs.staging);
         if costs.may_copy_ahead() { (seconds / each) as usize } else { 0 }
     }
 
-    /// The most experts that any layer stages for a span of `rows` rows.
+    /// The most experts that any layer stages for a span of `rows` rows. This sizes the areas, so pinning has no say.
     pub fn most_staged(&self, rows: usize, layer_seconds: f64) -> usize {
         let layers = self.model.layers[self.layers.clone()].iter().enumerate();
         let staged = layers.filter_map(|(index, layer)| {
-            Some(self.guesses(index, layer_seconds).saturating_add(rows * experts_of(layer)?.used))
+            Some(self.guesses(index, layer_seconds, 0.0).saturating_add(rows * experts_of(layer)?.used))
         });
         staged.max().unwrap_or(0)
     }
@@ -156,7 +157,7 @@ impl Tier {
         self.ranking.sort_unstable_by(|a, b| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1)));
         let room = self.streaming.area_bytes / cache.shapes[layer].bytes_each;
         let spare = if room >= cache.missing(layer).count() { room } else { room.saturating_sub(uses) };
-        let guesses = self.guesses(layer, seconds).min(spare);
+        let guesses = self.guesses(layer, seconds, self.store.unpinned_share()).min(spare);
         let Streaming { wanted, staged, areas, .. } = &mut self.streaming;
         areas.swap(0, 1);
         staged.clear();
