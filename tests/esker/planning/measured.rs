@@ -19,9 +19,12 @@ fn predictions_are_near_what_a_card_did() {
         let forecast = plan(&stand_in(model), &rig, &format!("--context 32768 {flags}")).forecast;
         let title = format!("{model} {flags}, {} threads, {} GB/s", rig.cpu.cores, rig.gpus[0].link_gbs);
         for (key, measured) in run["measured"].as_object().unwrap() {
-            let predicted = match key.split('_').nth(1).unwrap().parse::<usize>() {
-                Ok(tokens) => tokens as f64 / forecast.read_seconds(tokens, 0),
-                Err(_) => forecast.decode_tps(DEPTH),
+            let predicted = match key.split('_').collect::<Vec<_>>()[..] {
+                ["read", tokens, "tps"] => {
+                    tokens.parse().map(|it: usize| it as f64 / forecast.read_seconds(it, 0)).unwrap()
+                }
+                ["decode", "tps"] => forecast.decode_tps(DEPTH),
+                _ => forecast.hit_rate(DEPTH),
             };
             let error = predicted / measured.as_f64().unwrap() - 1.0;
             println!("{title}: {key} {error:+.2}");
