@@ -123,7 +123,13 @@ impl Catalog {
     }
 
     pub fn values<T: Pod>(&mut self, values: &[T]) -> Constant {
-        self.store([Piece::Whole(bytemuck::cast_slice::<T, u8>(values).to_vec().into())])
+        self.values_and_zeros(values, 0)
+    }
+
+    /// The zeros take no RAM, which counts where a plan lays out a model for many cards.
+    pub fn values_and_zeros<T: Pod>(&mut self, values: &[T], zero_bytes: usize) -> Constant {
+        let values = Piece::Whole(bytemuck::cast_slice::<T, u8>(values).to_vec().into());
+        self.store([values].into_iter().chain((zero_bytes > 0).then_some(Piece::Blank(zero_bytes))))
     }
 
     pub fn blank(&mut self, bytes: usize) -> Constant {

@@ -49,7 +49,7 @@ impl MixerBlock {
         sequence: &mut SequenceBytes,
     ) -> Result<Self> {
         let Hardware { arch, sms, .. } = catalog.hardware;
-        let (inputs, output, constants, room, bytes) = match mixer {
+        let (inputs, output, (constants, zero_bytes), room, bytes) = match mixer {
             Mixer::Attention(layer) => {
                 let indexer = layer.indexer.iter().flat_map(|indexer| [&indexer.q_proj, &indexer.k_proj]);
                 let inputs = [&layer.q, &layer.k, &layer.v].into_iter().chain(indexer).collect();
@@ -57,7 +57,7 @@ impl MixerBlock {
                 let room = AttentionRoom::new(model, layer, cache, arch, sms)?;
                 let (PageParts { body, index }, visible_tokens) = (room.page_bytes(), room.visible_tokens());
                 let bytes = SequenceBytes { body, index, state: 0, widest_layer: body, visible_tokens };
-                (inputs, &layer.output, constants, Room::Attention(room), bytes)
+                (inputs, &layer.output, (constants, 0), Room::Attention(room), bytes)
             }
             Mixer::DeltaNet(layer) => {
                 let inputs = vec![&layer.qkv, &layer.gate, &layer.beta, &layer.alpha];
@@ -71,7 +71,7 @@ impl MixerBlock {
             input: Projection::new(catalog, reader.source, &inputs)?,
             output: Projection::new(catalog, Source::Plain, &[output])?,
             mixed_width: output.cols,
-            constants: catalog.values(&constants),
+            constants: catalog.values_and_zeros(&constants, zero_bytes),
             before: std::mem::replace(sequence, sequence.and(bytes)),
             reader,
         })

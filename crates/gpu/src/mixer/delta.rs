@@ -64,13 +64,14 @@ impl DeltaCore {
         Ok(recipes(layer, arch)?.map(|recipe| recipe.spec).into())
     }
 
-    /// `DeltaConstants` of `delta.cuh`, and then room for the layer's journal. To upload at a multiple of 16.
-    pub fn constants(layer: &DeltaNet) -> Vec<f32> {
+    /// `DeltaConstants` of `delta.cuh`, to upload at a multiple of 16, and the bytes of zeros that follow for the
+    /// layer's journal.
+    pub fn constants(layer: &DeltaNet) -> (Vec<f32>, usize) {
         let by_tap = (0..layer.taps).flat_map(|tap| layer.conv.iter().skip(tap).step_by(layer.taps));
-        let mut values: Vec<f32> = by_tap.chain(&layer.norm).chain(&layer.a).chain(&layer.dt_bias).copied().collect();
+        let values: Vec<f32> = by_tap.chain(&layer.norm).chain(&layer.a).chain(&layer.dt_bias).copied().collect();
         let bytes = journal_offset(layer) + DECODE_ROWS * layer.value_heads * note_bytes(layer.head_size);
-        values.resize(bytes / size_of::<f32>(), 0.0);
-        values
+        let zeros = bytes - size_of_val(&values[..]);
+        (values, zeros)
     }
 
     /// This layer's part of a sequence's state.

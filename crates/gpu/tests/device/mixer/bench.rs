@@ -65,7 +65,8 @@ impl<'a> Bench<'a> {
                 (Core::Attention(Box::new(core), room), body + index, layer.output.cols, constants)
             }
             Mixer::DeltaNet(layer) => {
-                let constants = upload(&stream, &DeltaCore::constants(layer));
+                let (values, zero_bytes) = DeltaCore::constants(layer);
+                let constants = upload(&stream, &[values, vec![0.0; zero_bytes / size_of::<f32>()]].concat());
                 let core = DeltaCore::new(&kernels, model, layer, constants.address(), MARGIN).unwrap();
                 (Core::Delta(core), DeltaCore::state_bytes(layer), layer.output.cols, constants)
             }
