@@ -18,8 +18,6 @@ use crate::{Capacity, DECODE_ROWS, Error, Op, Result, Row, Step};
 
 /// With one read each they fill a SATA disk's queue. On Linux each has all that it has claimed under way.
 const READERS: usize = 32;
-/// The most reads that a thread claims at a time: a token's, and enough for a RAM disk not to be held up by the lock.
-const MOST_CLAIMED: usize = 16;
 /// Readers that a thread wakes when reads are waiting. Each of them wakes more.
 const FAN_OUT: usize = 4;
 /// Rows kept beyond those of the largest step and its successor.
@@ -114,26 +112,36 @@ impl NgramTable {
 
     /// Starts to read the rows that `ops` look up for a step of at most `Capacity::span` tokens, and returns at once.
     pub fn start(&mut self, step: &Step, ops: &[Op]) {
-        let is_draft = ops.contains(&Op::Guess);
-        if !is_draft && !ops.iter().any(|op| matches!(op, Op::Ngram(_))) {
-            return;
-        }
-        // An earlier step may have failed before it took its rows.
-        let mut state = self.own.finish(&self.shared, Wait::Sleep);
-        state.failure = None;
-        state.cache.next_step();
-        if is_draft {
+        if ops.contains(&Op::Guess) {
             // The step that checks the drafts will have these rows.
+            let mut state = self.own.next_step(&self.shared);
             state.cache.want_later(table_rows(&self.layer, &step.rows));
-            return self.shared.wake(state.cache.queued().min(1));
+            self.shared.wake(state.cache.queued().min(1));
+        } else if ops.iter().any(|op| matches!(op, Op::Ngram(_))) {
+            // The step's first layer is waiting for this thread, so the reader wakes the others.
+            let queued = self.want(step);
+            self.shared.wake(queued.min(1));
         }
+    }
+
+    /// `start`, `work` and `rows` in turn, for a step with an n-gram layer. This thread hands the first reads to the
+    /// disk itself, which is sooner than another could wake. Some file systems make it wait for them before `work`.
+    pub fn rows_beside(&mut self, step: &Step, work: &mut dyn FnMut()) -> Result<NgramRows<'_>> {
+        let queued = self.want(step);
+        if self.own.has_queue {
+            drop(self.own.read(&self.shared, self.shared.lock(), Some(work)));
+        } else {
+            self.shared.wake(queued.min(1));
+            work();
+        }
+        self.rows()
+    }
+
+    /// Queues the step's reads, and returns how many are waiting.
+    fn want(&mut self, step: &Step) -> usize {
+        let mut state = self.own.next_step(&self.shared);
         self.slots.clear();
         self.slots.extend(table_rows(&self.layer, &step.rows).map(|row| state.cache.want(row, Need::Now)));
-        let queued = state.cache.queued();
-        drop(state);
-        // The step's first layer is waiting for this thread, so the reader wakes the others.
-        self.shared.wake(queued.min(1));
-
         self.upcoming.clear();
         if let Some(mut row) = step.rows.last().copied() {
             self.upcoming.extend(step.upcoming.iter().take(self.upcoming.capacity()).map(|&token| {
@@ -141,6 +149,7 @@ impl NgramTable {
                 row
             }));
         }
+        state.cache.queued()
     }
 
     /// Waits for the rows of the last `start`. The disk goes on with those of the upcoming tokens.
@@ -209,7 +218,8 @@ struct Reader {
 impl Reader {
     fn new(layer: &Ngram) -> Reader {
         let row_bytes = layer.table.row_bytes();
-        let (claimed, bytes) = (Vec::with_capacity(MOST_CLAIMED), vec![0; MOST_CLAIMED * row_bytes]);
+        let (claimed, bytes) =
+            (Vec::with_capacity(ScatteredReader::AT_ONCE), vec![0; ScatteredReader::AT_ONCE * row_bytes]);
         let mut source = layer.table.data.scattered_reader(row_bytes);
         Reader { has_queue: source.add_queue(), source, row_bytes, claimed, bytes }
     }
@@ -218,11 +228,19 @@ impl Reader {
         let mut state = shared.lock();
         while !state.closing {
             state = if state.cache.queued() > 0 {
-                self.read(shared, state)
+                self.read(shared, state, None)
             } else {
                 shared.queued.wait(state).unwrap_or_else(PoisonError::into_inner)
             };
         }
+    }
+
+    fn next_step<'a>(&mut self, shared: &'a Shared) -> MutexGuard<'a, State> {
+        // An earlier step may have failed before it took its rows.
+        let mut state = self.finish(shared, Wait::Sleep);
+        state.failure = None;
+        state.cache.next_step();
+        state
     }
 
     /// Returns when no read is awaited. It helps meanwhile, since a RAM disk answers sooner than a thread wakes.
@@ -230,7 +248,7 @@ impl Reader {
         let mut state = shared.lock();
         while state.cache.awaited() > 0 {
             state = if state.cache.queued() > 0 {
-                self.read(shared, state)
+                self.read(shared, state, None)
             } else if wait == Wait::Poll {
                 drop(state);
                 thread::yield_now();
@@ -242,16 +260,26 @@ impl Reader {
         state
     }
 
-    /// Makes a share of the queued reads, with the lock released.
-    fn read<'a>(&mut self, shared: &'a Shared, mut state: MutexGuard<'a, State>) -> MutexGuard<'a, State> {
-        let count = state.cache.queued().div_ceil(if self.has_queue { 1 } else { READERS }).min(MOST_CLAIMED);
+    /// Makes a share of the queued reads, if any, and does the work `beside` them, with the lock released.
+    fn read<'a>(
+        &mut self,
+        shared: &'a Shared,
+        mut state: MutexGuard<'a, State>,
+        beside: Option<&mut dyn FnMut()>,
+    ) -> MutexGuard<'a, State> {
+        let count =
+            state.cache.queued().div_ceil(if self.has_queue { 1 } else { READERS }).min(ScatteredReader::AT_ONCE);
         self.claimed.extend(state.cache.claim(count));
         let queued = state.cache.queued();
         drop(state);
         shared.wake(queued);
+        if count == 0 {
+            beside.into_iter().for_each(|work| work());
+            return shared.lock();
+        }
 
         let offsets = self.claimed.iter().map(|&(_, row)| row as usize * self.row_bytes);
-        let outcome = self.source.read_each(offsets, self.row_bytes, &mut self.bytes[..count * self.row_bytes]);
+        let outcome = self.source.read_each(offsets, &mut self.bytes[..count * self.row_bytes], beside);
 
         let mut state = shared.lock();
         let awaited = state.cache.awaited();

@@ -124,6 +124,9 @@ pub struct ScatteredReader {
 }
 
 impl ScatteredReader {
+    /// The most offsets that `read_each` takes.
+    pub const AT_ONCE: usize = READS_AT_ONCE;
+
     pub fn read_into(&mut self, offset: usize, out: &mut [u8]) -> std::io::Result<()> {
         match &mut self.direct {
             Some(direct) => direct.read_at(self.bytes.in_store(offset..offset + out.len()).start, out),
@@ -136,24 +139,21 @@ impl ScatteredReader {
         self.direct.as_mut().is_some_and(DirectReader::add_queue)
     }
 
-    /// Fills `bytes` of `out` from each offset in turn.
+    /// As [`DirectReader::read_each`].
     pub fn read_each(
         &mut self,
-        mut offsets: impl Iterator<Item = usize>,
-        bytes: usize,
+        offsets: impl ExactSizeIterator<Item = usize>,
         out: &mut [u8],
+        beside: Option<&mut dyn FnMut()>,
     ) -> std::io::Result<()> {
+        let (count, bytes) = (offsets.len(), out.len() / offsets.len());
         let Some(direct) = &mut self.direct else {
+            beside.into_iter().for_each(|work| work());
             return offsets.zip(out.chunks_exact_mut(bytes)).try_for_each(|(at, out)| self.bytes.read_into(at, out));
         };
-        out.chunks_mut(READS_AT_ONCE * bytes).try_for_each(|out| {
-            let places = &mut [0; READS_AT_ONCE][..out.len() / bytes];
-            places
-                .iter_mut()
-                .zip(&mut offsets)
-                .for_each(|(place, at)| *place = self.bytes.in_store(at..at + bytes).start);
-            direct.read_each(places, out)
-        })
+        let places = &mut [0; READS_AT_ONCE][..count];
+        places.iter_mut().zip(offsets).for_each(|(place, at)| *place = self.bytes.in_store(at..at + bytes).start);
+        direct.read_each(places, out, beside)
     }
 }
 

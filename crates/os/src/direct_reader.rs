@@ -57,14 +57,20 @@ impl DirectReader {
         Ok(())
     }
 
-    /// Fills an equal part of `out` from each of 1 to `READS_AT_ONCE` offsets.
-    pub fn read_each(&mut self, offsets: &[usize], out: &mut [u8]) -> io::Result<()> {
+    /// Fills an equal part of `out` from each of 1 to `READS_AT_ONCE` offsets. `beside` is called once: while
+    /// they are under way, or without a queue before them.
+    pub fn read_each(&mut self, offsets: &[usize], out: &mut [u8], beside: Option<&mut dyn FnMut()>) -> io::Result<()> {
         let (bytes, aligned) = (out.len() / offsets.len(), self.buffer.as_ptr().align_offset(PAGE_BYTES));
         let reads = offsets.iter().zip(self.buffer[aligned..].chunks_exact_mut(self.room)).map(|(&offset, room)| {
             let (start, wanted) = in_pages(offset, bytes);
             (start, &mut room[..wanted.end.next_multiple_of(PAGE_BYTES)])
         });
-        let arrived = self.queue.as_mut().map_or([0; READS_AT_ONCE], |queue| queue.read(&self.file, reads));
+        let arrived = if let Some(queue) = &mut self.queue {
+            queue.read(&self.file, reads, beside)
+        } else {
+            beside.into_iter().for_each(|work| work());
+            [0; READS_AT_ONCE]
+        };
         for (index, (&offset, out)) in offsets.iter().zip(out.chunks_exact_mut(bytes)).enumerate() {
             match in_pages(offset, bytes).1 {
                 wanted if arrived[index] >= wanted.end => {

@@ -128,9 +128,11 @@ fn many_reads_at_once_give_what_single_ones_do() {
     let offsets = Vec::from_iter((1..READS_AT_ONCE).map(|index| index * 4090).chain([bytes.len() - 90]));
     for _ in 0..2 {
         let mut out = [0; 90 * READS_AT_ONCE];
-        direct.read_each(&offsets, &mut out).unwrap();
+        let mut calls = 0;
+        direct.read_each(&offsets, &mut out, Some(&mut || calls += 1)).unwrap();
+        assert_eq!(calls, 1);
         assert!(offsets.iter().flat_map(|&offset| &bytes[offset..][..90]).eq(&out));
-        let beyond = direct.read_each(&[0, bytes.len() - 89], &mut out[..180]);
+        let beyond = direct.read_each(&[0, bytes.len() - 89], &mut out[..180], None);
         assert_eq!(beyond.unwrap_err().kind(), std::io::ErrorKind::UnexpectedEof);
         direct.add_queue();
     }

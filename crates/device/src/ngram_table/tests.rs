@@ -59,8 +59,15 @@ fn expected(layer: &Ngram, step: &Step) -> Vec<f32> {
 }
 
 fn found(table: &mut NgramTable, step: &Step) -> Result<Vec<f32>> {
-    table.start(step, &[Op::Ngram(0)]);
-    let (rows, mut values) = (table.rows()?, vec![0.0; step.rows.len() * HEADS * COLS]);
+    let (mut calls, mut values) = (0, vec![0.0; step.rows.len() * HEADS * COLS]);
+    let rows = if step.rows[0].token.is_multiple_of(2) {
+        table.start(step, &[Op::Ngram(0)]);
+        table.rows()?
+    } else {
+        let rows = table.rows_beside(step, &mut || calls += 1);
+        assert_eq!(calls, 1);
+        rows?
+    };
     values.chunks_mut(3 * HEADS * COLS).enumerate().for_each(|(part, out)| rows.write(3 * part, out));
     Ok(values)
 }

@@ -1,6 +1,6 @@
 //! A decode step: one graph, beside which the cores run misses and the link brings the cache's next experts.
 
-use esker_device::{Error, Input, Op, Result, Step};
+use esker_device::{Error, Input, NgramTable, Op, Result, Step};
 
 use super::{Gpu, draws_every_row, expert_block, misplaced};
 use crate::driver::Graph;
@@ -58,15 +58,14 @@ impl Gpu {
         self.describe(step)?;
         self.exchange.enter(&Entry { model: &self.model, step, input });
         self.last = pass;
-        // The disk works while the card runs the layers before the n-gram layer. No kernel may wait for a disk.
         let (early, late) = ops.split_at(ops.iter().position(|op| matches!(op, Op::Ngram(_))).unwrap_or(ops.len()));
-        self.launch(step, early, &pass)?;
         if let Some(&op) = late.first() {
-            self.finish()?;
-            self.health.pause();
-            self.exchange.resume(&self.table.as_mut().ok_or_else(|| misplaced(op))?.rows()?, pass.rows);
-            self.expect_progress(step);
-            self.launch(step, late, &pass)?;
+            let mut table = self.table.take().ok_or_else(|| misplaced(op))?;
+            let ran = self.run_beside_table(&mut table, step, early, &pass);
+            self.table = Some(table);
+            ran.and_then(|()| self.launch(step, late, &pass))?;
+        } else {
+            self.launch(step, ops, &pass)?;
         }
         self.serve(Exchange::is_routed)?;
         // The card is now at the output head or done, and waits for nothing that the host does.
@@ -83,6 +82,21 @@ impl Gpu {
         self.finish()?;
         self.count_uses(uses, moves_experts);
         self.cutting.count_step();
+        Ok(())
+    }
+
+    /// Runs the ops before the n-gram layer while the disk fetches its rows. No kernel may wait for a disk.
+    fn run_beside_table(&mut self, table: &mut NgramTable, step: &Step, ops: &[Op], pass: &Pass) -> Result<()> {
+        let mut ran = Ok(());
+        self.health.pause();
+        let rows = table.rows_beside(step, &mut || {
+            self.expect_progress(step);
+            ran = self.launch(step, ops, pass).and_then(|()| self.finish());
+            self.health.pause();
+        });
+        ran?;
+        self.exchange.resume(&rows?, pass.rows);
+        self.expect_progress(step);
         Ok(())
     }
 
@@ -131,7 +145,7 @@ impl Gpu {
         match self.recordings.iter().position(|recording| recording.shape == shape && recording.ops == ops) {
             Some(index) => self.recordings[..=index].rotate_right(1),
             None => {
-                self.recordings.truncate(most_recordings(self.table.is_some()) - 1);
+                self.recordings.truncate(most_recordings(self.blocks.has_ngram()) - 1);
                 match self.queue.stream.capture(|| self.enqueue_all(step, ops, pass, || Ok(()))) {
                     Ok(graph) => self.recordings.insert(0, Recording { shape, ops: ops.to_vec(), graph }),
                     // The reserve for graphs is free memory, which another program can take.

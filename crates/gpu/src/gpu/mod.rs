@@ -218,7 +218,10 @@ impl Gpu {
         self.follow_budget()?;
         // The table may still be reading ahead from its disk.
         self.health.pause();
-        self.table.iter_mut().for_each(|table| table.start(step, ops));
+        // A decode step reads its own rows.
+        if step.rows.len() > DECODE_ROWS || ops.contains(&Op::Guess) {
+            self.table.iter_mut().for_each(|table| table.start(step, ops));
+        }
         self.health.expect_within(self.patience());
         step.saves.iter().for_each(|save| self.sequences.place_state(save.state));
         self.place_pages(|sequences, stream| sequences.place_all(step, stream))?;

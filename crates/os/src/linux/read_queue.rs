@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use crate::READS_AT_ONCE;
 
@@ -42,11 +43,12 @@ impl ReadQueue {
     }
 
     /// Reads from each offset into its buffer, and gives the bytes that arrived: none for a read that failed or was
-    /// not taken.
+    /// not taken. If there is work to do `beside` them, the thread then polls, since waking takes as long as a read.
     pub fn read<'a>(
         &mut self,
         file: &File,
         reads: impl Iterator<Item = (usize, &'a mut [u8])>,
+        beside: Option<&mut dyn FnMut()>,
     ) -> [usize; READS_AT_ONCE] {
         let (mut requests, mut count) = ([Request::default(); READS_AT_ONCE], 0);
         for (request, (offset, buffer)) in requests.iter_mut().zip(reads) {
@@ -57,11 +59,15 @@ impl ReadQueue {
         let (pointers, mut arrived) = (requests.each_mut().map(std::ptr::from_mut), [0; READS_AT_ONCE]);
         // SAFETY: the buffers are borrowed until this function returns, which is after every read that was taken.
         let mut left = unsafe { libc::syscall(libc::SYS_io_submit, self.0, count, pointers.as_ptr()) };
+        let (no_time, polls) = (libc::timespec { tv_sec: 0, tv_nsec: 0 }, beside.is_some());
+        // Unwinding would end the buffers' loan early.
+        let outcome = beside.map_or(Ok(()), |work| catch_unwind(AssertUnwindSafe(work)));
         while left > 0 {
-            let (mut done, forever) = ([Completion::default(); READS_AT_ONCE], std::ptr::null::<libc::timespec>());
+            let mut done = [Completion::default(); READS_AT_ONCE];
+            let patience = if polls { &raw const no_time } else { std::ptr::null() };
             // SAFETY: there is room for `left` completions.
             let count =
-                unsafe { libc::syscall(libc::SYS_io_getevents, self.0, left, left, done.as_mut_ptr(), forever) };
+                unsafe { libc::syscall(libc::SYS_io_getevents, self.0, left, left, done.as_mut_ptr(), patience) };
             if count < 0 && io::Error::last_os_error().kind() != io::ErrorKind::Interrupted {
                 // That waits for the reads. No later ones are taken.
                 drop(std::mem::replace(self, ReadQueue(0)));
@@ -70,7 +76,7 @@ impl ReadQueue {
             done[..count.max(0) as usize].iter().for_each(|it| arrived[it.number as usize] = it.result.max(0) as usize);
             left -= count.max(0);
         }
-        arrived
+        outcome.map_or_else(|panic| resume_unwind(panic), |()| arrived)
     }
 }
 

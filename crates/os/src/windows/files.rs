@@ -73,7 +73,12 @@ impl ReadQueue {
         None
     }
 
-    pub fn read<'a>(&mut self, _: &File, _: impl Iterator<Item = (usize, &'a mut [u8])>) -> [usize; READS_AT_ONCE] {
+    pub fn read<'a>(
+        &mut self,
+        _: &File,
+        _: impl Iterator<Item = (usize, &'a mut [u8])>,
+        _: Option<&mut dyn FnMut()>,
+    ) -> [usize; READS_AT_ONCE] {
         match *self {}
     }
 }
