@@ -118,6 +118,7 @@ template <class T, class Change> inline T update(T* address, Change change) {
         return host::update(address, [=](T old) { return result; }); \
     }
 ATOMIC(atomicAdd, old + value) ATOMIC(atomicMax, old > value ? old : value) ATOMIC(atomicOr, old | value)
+ATOMIC(atomicExch, value)
 #undef ATOMIC
 
 // Integers

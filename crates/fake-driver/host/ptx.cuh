@@ -33,6 +33,10 @@ DEVICE u32 reversed_signs(u32 bytes) { return (__builtin_bswap32(bytes) >> 7 & 0
 DEVICE int dp4a(u32 a, u32 b, int c) { return dot_bytes(a, b, c); }
 #endif
 
+#if __CUDA_ARCH__ >= 700
+DEVICE u32 ld_acquire_sys(const u32* from) { return __atomic_load_n(from, __ATOMIC_ACQUIRE); }
+#endif
+
 #if __CUDA_ARCH__ >= 750
 DEVICE void mma_m8n8k16_s8(int& c0, int& c1, u32 a, u32 b) {
     int c[4] = {c0, c1};

@@ -258,13 +258,15 @@ struct CombineParameters {
 // Windows resets a card that is busy for two seconds.
 constexpr u64 PATIENCE_NS = 1000000000;
 
+// The first block to come watches for all. Reads of one word cross the link in turn, and each waits behind any copy.
 DEVICE void await_cores(Handshake* handshake, const Mailbox* mailbox, u32 ticket) {
     if (threadIdx.x == 0) {
-        u64 start = nanoseconds();
-        while (*(const volatile u32*)&mailbox->answered != ticket && !*(volatile u32*)&handshake->timed_out) {
+        const bool watches = atomicExch(&handshake->watched, ticket) != ticket;
+        const u64 start = nanoseconds();
+        while (!is_released(watches ? &mailbox->answered : &handshake->answered, ticket) && !*(volatile u32*)&handshake->timed_out) {
             if (nanoseconds() - start > PATIENCE_NS) *(volatile u32*)&handshake->timed_out = 1;
         }
-        __threadfence_system();
+        if (watches) __threadfence(), *(volatile u32*)&handshake->answered = ticket;
     }
     __syncthreads();
 }

@@ -43,6 +43,7 @@ template <class T> DEVICE T __ldg(const T* from) { return *from; }
 template <class T> DEVICE T __ldcg(const T* from) { return *from; }
 
 DEVICE u32 atomicAdd(u32* to, u32 value) { return __hip_atomic_fetch_add(to, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT); }
+DEVICE u32 atomicExch(u32* to, u32 value) { return __hip_atomic_exchange(to, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT); }
 DEVICE u32 atomicOr(u32* to, u32 value) { return __hip_atomic_fetch_or(to, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT); }
 DEVICE u32 atomicMax(u32* to, u32 value) { return __hip_atomic_fetch_max(to, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT); }
 

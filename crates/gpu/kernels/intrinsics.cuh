@@ -61,6 +61,18 @@ DEVICE void add_alone(float* to, float value) {
 #endif
 }
 
+// Whether the host or another block has released `word` here. If so, what that wrote before can be read.
+DEVICE bool is_released(const u32* at, u32 word) {
+#if __CUDA_ARCH__ >= 700
+    // A fence would make a trip over the link.
+    return ptx::ld_acquire_sys(at) == word;
+#else
+    if (*(const volatile u32*)at != word) return false;
+    __threadfence_system();
+    return true;
+#endif
+}
+
 // Starts a copy of 16 aligned bytes. It is done once `copy_wait` leaves no more than the later commits pending.
 DEVICE void copy_async(void* shared, const void* global) {
 #if __CUDA_ARCH__ >= 800

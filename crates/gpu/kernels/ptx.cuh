@@ -47,6 +47,14 @@ DEVICE int dp4a(u32 a, u32 b, int c) {
 }
 #endif
 
+#if __CUDA_ARCH__ >= 700
+DEVICE u32 ld_acquire_sys(const u32* from) {
+    u32 word;
+    asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(word) : "l"(from) : "memory");
+    return word;
+}
+#endif
+
 #if __CUDA_ARCH__ >= 750
 DEVICE void mma_m8n8k16_s8(int& c0, int& c1, u32 a, u32 b) {
     asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0,%1}, {%2}, {%3}, {%0,%1};"

@@ -28,7 +28,7 @@ struct Handshake {
     u32 timed_out;
     u32 link_uses;
     u32 arrived, overdue;  // experts that were wanted after their copy had been promised
-    u32 padding[2];
+    u32 watched, answered; // the last ticket for which a block has watched the mailbox, and that it has seen there
 };
 
 // One warp picks a row's experts, best first. Lane `rank` returns that rank's expert and weight.

@@ -36,7 +36,8 @@ pub struct Handshake {
     pub link_uses: u32,
     pub arrived: u32,
     pub overdue: u32,
-    padding: [u32; 2],
+    watched: u32,
+    answered: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
