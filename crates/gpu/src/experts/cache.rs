@@ -34,6 +34,8 @@ pub struct Cache {
     stale: Vec<usize>,
     is_stale: Vec<bool>,
     updates: Vec<TableUpdate>,
+    /// By layer: a count of the changes to its slots and to where its experts are.
+    revisions: Vec<u64>,
 }
 
 impl Cache {
@@ -56,6 +58,7 @@ impl Cache {
             stale: (0..experts).collect(),
             is_stale: vec![true; experts],
             updates: Vec::with_capacity(MOST_UPDATES),
+            revisions: vec![0; shapes.len()],
             shapes,
             table,
         }
@@ -114,8 +117,14 @@ impl Cache {
         self.pool + self.slots[slot].bytes.start as u64
     }
 
-    fn set_entry(&mut self, index: usize, entry: u64) {
+    pub fn revision(&self, layer: usize) -> u64 {
+        self.revisions[layer]
+    }
+
+    fn set_entry(&mut self, layer: usize, expert: u32, entry: u64) {
+        let index = self.starts[layer] + expert as usize;
         self.entries[index] = entry;
+        self.revisions[layer] += 1;
         if !std::mem::replace(&mut self.is_stale[index], true) {
             self.stale.push(index);
         }
@@ -124,6 +133,7 @@ impl Cache {
     /// Gives `expert` a free slot, and returns its address. Kernels do not find it there before `publish`.
     pub fn reserve(&mut self, layer: usize, expert: u32) -> u64 {
         let slot = self.free[layer].pop().expect("the layer has a free slot");
+        self.revisions[layer] += 1;
         self.holders[slot as usize] = Some(expert);
         self.places[self.starts[layer] + expert as usize] = Some(slot);
         self.address(slot as usize)
@@ -143,15 +153,15 @@ impl Cache {
     }
 
     pub fn publish(&mut self, layer: usize, expert: u32) {
-        let index = self.starts[layer] + expert as usize;
-        let slot = self.places[index].expect("the expert has a slot");
-        self.set_entry(index, self.address(slot as usize));
+        let slot = self.places[self.starts[layer] + expert as usize].expect("the expert has a slot");
+        self.set_entry(layer, expert, self.address(slot as usize));
     }
 
     /// Follows an expert that has entered or left RAM.
     pub fn refresh(&mut self, store: &Store, layer: usize, expert: u32) {
+        self.revisions[layer] += 1;
         if self.published_slot(layer, expert).is_none() {
-            self.set_entry(self.starts[layer] + expert as usize, store.entry(layer, expert));
+            self.set_entry(layer, expert, store.entry(layer, expert));
         }
     }
 
@@ -162,10 +172,9 @@ impl Cache {
 
     /// Frees an expert's slot, which is then the next that `reserve` gives out.
     pub fn evict(&mut self, store: &Store, layer: usize, expert: u32) {
-        let index = self.starts[layer] + expert as usize;
-        let slot = self.places[index].take().expect("the expert has a slot");
+        let slot = self.places[self.starts[layer] + expert as usize].take().expect("the expert has a slot");
         self.holders[slot as usize] = None;
-        self.set_entry(index, store.entry(layer, expert));
+        self.set_entry(layer, expert, store.entry(layer, expert));
         if self.live.contains(&(slot as usize)) {
             self.free[layer].push(slot);
         }
@@ -265,6 +274,7 @@ impl Cache {
     }
 
     fn list_free_slots(&mut self) {
+        self.revisions.iter_mut().for_each(|revision| *revision += 1);
         self.free.iter_mut().for_each(Vec::clear);
         for slot in self.live.clone().rev().filter(|&slot| self.holders[slot].is_none()) {
             self.free[self.slots[slot].layer].push(slot as u32);

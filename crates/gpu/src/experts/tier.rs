@@ -197,7 +197,8 @@ impl Tier {
         Ok(())
     }
 
-    /// Before a decode step: lists the slots that it may give to the experts that it reads over the link.
+    /// Before a decode step: lists the slots that it may give to the experts that it reads over the link. That takes
+    /// long only after `admit`, so it is called then too, while the card is still busy.
     pub fn offer_slots(&mut self, cache: &Cache) {
         self.vacancies.offer(cache, &self.popularity, &self.store);
     }
@@ -205,6 +206,7 @@ impl Tier {
     /// Once a decode step is routed: queues the copies that run beside the next, and shows that one the last ones.
     pub fn admit(&mut self, cache: &mut Cache, link: &mut Link, stream: &Stream) -> Result<()> {
         self.decode_slowness[0].observe(None);
+        self.vacancies.expire();
         self.publish_arrivals(cache, link, stream)?;
         if cache.cached() == cache.experts() {
             return Ok(());

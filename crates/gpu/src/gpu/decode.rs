@@ -44,9 +44,7 @@ impl Gpu {
         }
         // A step that drafts is too short for the cache's work to hide behind.
         let moves_experts = !ops.contains(&Op::Guess);
-        if let Some(tier) = self.tier.as_mut().filter(|_| lacks_experts && moves_experts) {
-            tier.offer_slots(&self.cache);
-        }
+        self.tier.iter_mut().for_each(|tier| tier.offer_slots(&self.cache));
         let can_guess = lacks_experts && self.can_guess();
         if lacks_experts && self.tier.as_ref().is_some_and(|tier| tier.has_other_guesses(can_guess)) {
             self.revise_link_shares()?;
@@ -77,6 +75,7 @@ impl Gpu {
             tier.note_kept(&mut self.cache);
             if moves_experts {
                 tier.admit(&mut self.cache, &mut self.link, &self.queue.stream)?;
+                tier.offer_slots(&self.cache);
             }
         }
         self.finish()?;
