@@ -109,6 +109,19 @@ struct Halves {
     }
 };
 
+// Two BF16 values a word.
+struct UpperHalves {
+    typedef __m256 Row;
+    struct Columns { __m256 even, odd; };
+    static Columns unpack(__m256i words) {
+        return {_mm256_castsi256_ps(_mm256_slli_epi32(words, 16)), _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_srli_epi32(words, 16), 16))};
+    }
+    static Row add(Row c, unsigned word, Columns b) {
+        const Columns a = unpack(_mm256_set1_epi32(word));
+        return _mm256_fmadd_ps(a.odd, b.odd, _mm256_fmadd_ps(a.even, b.even, c));
+    }
+};
+
 void multiply_m8n8k16_s8(Thread* lanes, unsigned mask) { multiply<Bytes, 1, 1>(lanes, mask); }
 
 void multiply_m16n8k16_s8(Thread* lanes, unsigned mask) { multiply<Bytes, 2, 1>(lanes, mask); }
@@ -118,5 +131,7 @@ void multiply_m16n8k32_s8(Thread* lanes, unsigned mask) { multiply<Bytes, 2, 2>(
 void multiply_m16n8k8_f16(Thread* lanes, unsigned mask) { multiply<Halves, 2, 1>(lanes, mask); }
 
 void multiply_m16n8k16_f16(Thread* lanes, unsigned mask) { multiply<Halves, 2, 2>(lanes, mask); }
+
+void multiply_m16n8k16_bf16(Thread* lanes, unsigned mask) { multiply<UpperHalves, 2, 2>(lanes, mask); }
 
 }  // namespace host

@@ -69,7 +69,8 @@ void copy_land(unsigned pending_groups);
 
 Collective nothing, shuffle, ballot, reduce_max;
 Collective load_matrices, load_matrices_transposed;
-Collective multiply_m8n8k16_s8, multiply_m16n8k16_s8, multiply_m16n8k32_s8, multiply_m16n8k8_f16, multiply_m16n8k16_f16;
+Collective multiply_m8n8k16_s8, multiply_m16n8k16_s8, multiply_m16n8k32_s8, multiply_m16n8k8_f16, multiply_m16n8k16_f16,
+    multiply_m16n8k16_bf16;
 Collective wmma_rdna3_i8, wmma_rdna3_f16, wmma_rdna4_i8, wmma_rdna4_f16;
 
 // What a lane's `value.address` points to in those four.

@@ -68,6 +68,10 @@ DEVICE void mma_m16n8k16_f16(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
     host::multiply(host::multiply_m16n8k16_f16, c, a[0], a[1], a[2], a[3], b0, b1);
 }
 
+DEVICE void mma_m16n8k16_bf16(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    host::multiply(host::multiply_m16n8k16_bf16, c, a[0], a[1], a[2], a[3], b0, b1);
+}
+
 DEVICE u32 floats_to_finite_halves(float low, float high) {
     auto finite = [](float x) { return (u32)float_to_half(fabsf(x) > 65504.0f ? copysignf(65504.0f, x) : x); };
     return finite(low) | finite(high) << 16;

@@ -4,6 +4,7 @@
 //   word(s, h, t)  values 32 s + 16 h + 4 t ... + 3, as four signed bytes q
 //   scale(s, h)    and, where OFFSET is set, offset(s, h): a value is scale q + offset
 // SPLIT says that the two halves of a group differ in scale, and then BOUND is a power of two that no |q| exceeds.
+// CODED_OFFSET says that the eight groups' offsets are offset_unit() offset_code(s), and that a code is a whole number below 256.
 // A scale has at most 22 significant bits.
 #pragma once
 #include "intrinsics.cuh"
@@ -12,7 +13,7 @@ constexpr u32 EACH_BYTE = 0x01010101u;
 
 template <int VALUES_, int BYTES_, int BOUND_ = 0, bool OFFSET_ = false, int BOOK_BYTES_ = 0> struct Block {
     static constexpr int VALUES = VALUES_, BYTES = BYTES_, BOUND = BOUND_, BOOK_BYTES = BOOK_BYTES_;
-    static constexpr bool FLOAT = false, SPLIT = BOUND_ > 0, OFFSET = OFFSET_;
+    static constexpr bool FLOAT = false, SPLIT = BOUND_ > 0, OFFSET = OFFSET_, CODED_OFFSET = false;
     // Matrices start on 16 bytes, so a block is as aligned as its size.
     static constexpr int ALIGN = (BYTES & -BYTES) < 16 ? (BYTES & -BYTES) : 16;
 
@@ -182,12 +183,16 @@ struct Q3_K : Block<256, 110, 4> {
 
 // The header that Q4_K and Q5_K share: two F16 factors, then eight 6-bit scales and eight 6-bit minimums.
 template <int BYTES_> struct SixBitScales : Block<256, BYTES_, 0, true> {
+    static constexpr bool CODED_OFFSET = true;
+
     DEVICE float code(int s, int which) const {
         u32 own = this->word_at(0, 1 + which), late = this->word_at(0, 3) >> 4 * which;
         return (float)(__byte_perm(own & 63 * EACH_BYTE, (late & 15 * EACH_BYTE) | (own >> 2 & 48 * EACH_BYTE), s) & 255);
     }
     DEVICE float scale(int s, int) const { return half_to_float((u16)this->word_at(0)) * code(s, 0); }
-    DEVICE float offset(int s, int) const { return -half_to_float((u16)(this->word_at(0) >> 16)) * code(s, 1); }
+    DEVICE float offset_unit() const { return -half_to_float((u16)(this->word_at(0) >> 16)); }
+    DEVICE float offset_code(int s) const { return code(s, 1); }
+    DEVICE float offset(int s, int) const { return offset_unit() * offset_code(s); }
     DEVICE u32 low_bits(int at, int s, int h, int t) const { return this->nibbles(at + 32 * (s / 2) + 16 * h, s % 2, t); }
 };
 

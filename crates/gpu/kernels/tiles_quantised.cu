@@ -50,13 +50,18 @@ constexpr float LIFT = F::SPLIT ? 0x1p100f : 1, RESTORE = F::SPLIT ? 0x1p49f : 1
 // Rows this far apart have the same skew.
 constexpr int PERIOD = 16 / ((ROW_BYTES | 16) & -(ROW_BYTES | 16));
 constexpr int ROWS_AT_ONCE = THREADS / ROW_CHUNKS < PERIOD ? PERIOD : THREADS / ROW_CHUNKS / PERIOD * PERIOD;
-constexpr int TOKENS_AT_ONCE = THREADS / RECORD_CHUNKS;
+constexpr int TOKENS_AT_ONCE = THREADS / RECORD_CHUNKS, TOKEN_ROUNDS = (TOKENS + TOKENS_AT_ONCE - 1) / TOKENS_AT_ONCE;
 
 // A thread keeps its place within a row, so that its addresses differ by constants.
 DEVICE void fetch(Shared& shared, const TileParameters& p, int step) {
     Stage& stage = shared.stages[step % STAGES];
     if (step < STEPS) {
+        // A load from shared memory would wait for any copy before it, so all come first.
         const Task task = shared.task;
+        const u32 token = threadIdx.x / RECORD_CHUNKS;
+        u32 input_rows[TOKEN_ROUNDS];
+#pragma unroll
+        for (int round = 0; round < TOKEN_ROUNDS; round++) input_rows[round] = shared.input_rows[token + round * TOKENS_AT_ONCE];
 #pragma unroll
         for (int first_place = 0; first_place < ROWS_AT_ONCE * ROW_CHUNKS; first_place += THREADS) {
             const u32 place = first_place + threadIdx.x, row = place / ROW_CHUNKS, chunk = place % ROW_CHUNKS;
@@ -70,15 +75,14 @@ DEVICE void fetch(Shared& shared, const TileParameters& p, int step) {
             for (int first = 0; first < ROWS; first += ROWS_AT_ONCE) copies.add_if(first < rows, to + first * (ROW_CHUNKS | 1), from + first * ROW_BYTES);
             copies.finish();
         }
-        const u32 token = threadIdx.x / RECORD_CHUNKS, chunk = threadIdx.x % RECORD_CHUNKS;
+        const u32 chunk = threadIdx.x % RECORD_CHUNKS;
         const int tokens = token < TOKENS_AT_ONCE ? task.tokens - token : 0;
         const u8* input = p.input + (step * RECORDS * sizeof(Record) + 16 * chunk);
-        const u32* input_rows = shared.input_rows + token;
         Words4* to = &stage.inputs[0][token][chunk];
-        Copies<(TOKENS + TOKENS_AT_ONCE - 1) / TOKENS_AT_ONCE * RECORDS> copies;
+        Copies<TOKEN_ROUNDS * RECORDS> copies;
 #pragma unroll
         for (int first = 0; first < TOKENS; first += TOKENS_AT_ONCE) {
-            const u8* from = input + (u64)input_rows[first] * INPUT_BYTES;
+            const u8* from = input + (u64)input_rows[first / TOKENS_AT_ONCE] * INPUT_BYTES;
 #pragma unroll
             for (int r = 0; r < RECORDS; r++) copies.add_if(first < tokens, to + (r * TOKENS + first) * (RECORD_CHUNKS | 1), from + r * sizeof(Record));
         }

@@ -8,6 +8,9 @@ typedef float Sums[TOKENS / 8][2][4];  // tile of tokens, tile of rows, result
 
 DEVICE u32 first_own_row(u32 lane) { return lane / 4; }
 
+// Whether a step's offsets are one more product on the tensor cores, in place of a third of each group's arithmetic.
+constexpr bool OFFSETS_APART = F::CODED_OFFSET && __CUDA_ARCH__ >= 800;
+
 // One group of 32 values of 16 rows, decoded.
 struct Weights {
     RowWords words;
@@ -49,7 +52,7 @@ struct Weights {
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             sums[i] = fmaf(group[i], x_scales[i % 2].step, sums[i]);
-            if (F::OFFSET && !F::SPLIT) sums[i] = fmaf(offsets[i / 2][0], x_scales[i % 2].sum, sums[i]);
+            if (F::OFFSET && !F::SPLIT && !OFFSETS_APART) sums[i] = fmaf(offsets[i / 2][0], x_scales[i % 2].sum, sums[i]);
         }
     }
 };
@@ -71,15 +74,51 @@ DEVICE void load_columns(ColumnWords (&x)[2], const Stage& stage, u32 token, int
 #endif
 }
 
+#if __CUDA_ARCH__ >= 800
+// Two BF16 values that add up to 16 bits of `value`.
+DEVICE u32 in_two_parts(float value) {
+    const float rest = value - __uint_as_float(__float_as_uint(value) & 0xffff0000u);
+    return __byte_perm(__float_as_uint(value), __float_as_uint(rest) + 0x8000, 0x7632);
+}
+
+// Multiplies the offsets' codes, which BF16 holds exactly, by the groups' sums. Lane t of four brings groups t and t + 4.
+template <int TILES, class G> DEVICE void add_offsets(Sums& sums, const Stage& stage, u32 own_row) {
+    const u32 member = threadIdx.x % 4, column = threadIdx.x % 32 / 4;
+    u32 codes[2][4];
+    float units[2][2];
+#pragma unroll
+    for (int r = 0; r < 4; r++) {
+        const G block = view_block<G>((const u8*)stage.weights[own_row + 8 * r], 0, nullptr);
+        units[r / 2][r % 2] = block.offset_unit();
+#pragma unroll
+        for (int i = 0; i < 2; i++) codes[r / 2][2 * i + r % 2] = __byte_perm(__float_as_uint(block.offset_code(member + 4 * i)), 0, 0x3232);
+    }
+#pragma unroll
+    for (int tile = 0; tile < TILES; tile++) {
+        auto sum = [&](int record) { return in_two_parts(((const Record*)stage.inputs[record][8 * tile + column])->scales[member].sum); };
+        const u32 first = sum(0), second = sum(1);
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            float products[4] = {};
+            ptx::mma_m16n8k16_bf16(products, codes[half], first, second);
+#pragma unroll
+            for (int i = 0; i < 4; i++) sums[tile][half][i] = fmaf(products[i], units[half][i / 2], sums[tile][half][i]);
+        }
+    }
+}
+#endif
+
+// Unrolling makes the decoders' shifts constants, but loses a fifth where the loops outgrow the instruction cache.
+// Experts have three loops, which run side by side. Without tensor cores one group is long enough.
+constexpr int UNROLLED_GROUPS = __CUDA_ARCH__ < 750 ? 1 : STEP == 128 || OFFSETS_APART ? STEP / 32 : GROUPED ? 2 : 4;
+
 // Adds one step for the first TILES tiles of tokens. It has no branch, so that their latencies overlap.
 template <int TILES> DEVICE void add_step(Sums& sums, const Shared& shared, int step, u32 own_row) {
     const Stage& stage = shared.stages[step % STAGES];
-    // Unrolling makes the decoders' shifts constants. Without tensor cores the body is too long for that.
-#if __CUDA_ARCH__ >= 750
-#pragma unroll
-#else
-#pragma unroll 1
+#if __CUDA_ARCH__ >= 800
+    if constexpr (OFFSETS_APART) add_offsets<TILES, F>(sums, stage, own_row);
 #endif
+#pragma unroll UNROLLED_GROUPS
     for (int group = 0; group < STEP / 32; group++) {
         if (COLS % STEP && group >= COLS % STEP / 32 && step == STEPS - 1) break;
         Weights decoded[2];
