@@ -28,7 +28,7 @@ struct ChooseParameters {
     float* mailbox_x;
     const float* input;
     const float* gains;    // null if the input is normed already
-    const Board* board;    // null unless the layer before has guessed at this one
+    const Board* board;    // null unless an earlier layer has guessed at this one
     Board* next_board;     // null unless this one guesses
     const float* next_logits;
     const u32* landed;     // for each place, the last promise's number
@@ -274,6 +274,7 @@ DEVICE void await_cores(Handshake* handshake, const Mailbox* mailbox, u32 ticket
 // Adds the weighted sum of a row's experts, in rank order, to the residual. The routing is older than the kernel before.
 extern "C" __global__ void __launch_bounds__(128) combine(const CombineParameters p) {
     const u32 row = blockIdx.x, col = 4 * (blockIdx.y * 128 + threadIdx.x);
+    admit_next_kernel();
     const float* sources[USED];
     float weights[USED];
 #pragma unroll

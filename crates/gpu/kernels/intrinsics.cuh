@@ -151,6 +151,13 @@ DEVICE void await_earlier_kernels() {
 #endif
 }
 
+// Lets the next kernel in before that call, so it may read only what neither this kernel nor the one before writes.
+DEVICE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+    ptx::launch_dependents();
+#endif
+}
+
 // Reductions over aligned groups of LANES lanes. The whole warp calls them, and every lane gets its group's result.
 template <int LANES = 32> DEVICE float warp_sum(float value) {
 #pragma unroll

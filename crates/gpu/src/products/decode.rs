@@ -263,6 +263,33 @@ impl DecodeProduct {
         (waves * blocks).max(jobs)
     }
 
+    /// A few long rows beside a large matrix wait on memory rather than on arithmetic, and would end last if their
+    /// warps took a row more than their share of the bytes. The first part gives up the blocks that spare them this.
+    fn blocks_of_each(
+        &self,
+        parts: &[Part],
+        rows: usize,
+        &Variant { tokens, wave, .. }: &Variant,
+    ) -> [usize; MOST_PARTS] {
+        let (jobs, cost) = (|part: &Part| self.jobs(part, rows, tokens), |part: &Part| self.cost(part, rows, tokens));
+        let bytes = |part: &Part| jobs(part) * part.weights.rows * part.weights.row_bytes();
+        let (total, all_bytes): (f64, usize) = (parts.iter().map(cost).sum(), parts.iter().map(bytes).sum());
+        let mut blocks = [0; MOST_PARTS];
+        parts
+            .iter()
+            .zip(&mut blocks)
+            .for_each(|(part, own)| *own = self.blocks(part, jobs(part), cost(part) / total, wave));
+        let all: usize = blocks.iter().sum();
+        for (part, own) in parts.iter().zip(&mut blocks).skip(1).filter(|(part, _)| part.warps < WARPS) {
+            let busy = part.useful_blocks()[0];
+            let enough = jobs(part) * busy.div_ceil((jobs(part) * busy * all_bytes / (bytes(part) * all)).max(1));
+            *own = if 8 * enough <= all { enough.max(*own) } else { *own };
+        }
+        let excess = blocks.iter().sum::<usize>().saturating_sub(wave.max(all));
+        blocks[0] = blocks[0].saturating_sub(excess).max(jobs(&parts[0]));
+        blocks
+    }
+
     /// `operands` has one entry for each stack, and the last stacks may be left out. They all add, or all store.
     pub fn run(&self, queue: &Queue, pass: &Pass, operands: &[Operands], jobs: Option<Jobs>) -> Result<()> {
         let (rows, Sink { adds, stream_weights, .. }) = (pass.rows, operands[0].output);
@@ -276,14 +303,12 @@ impl DecodeProduct {
             stream_weights,
             ..Parameters::default()
         };
-        let Variant { kernel, tokens, wave } = self.variants[usize::from(rows > 1)];
+        let variant = &self.variants[usize::from(rows > 1)];
         let parts = &self.parts[..self.parts.partition_point(|part| part.stack < operands.len())];
-        let total: f64 = parts.iter().map(|part| self.cost(part, rows, tokens)).sum();
-        let mut end_block = 0;
-        for (part, into) in parts.iter().zip(&mut parameters.parts) {
+        let (mut end_block, all_blocks) = (0, self.blocks_of_each(parts, rows, variant));
+        for ((part, into), blocks) in parts.iter().zip(&mut parameters.parts).zip(all_blocks) {
             let Operands { input, output: Sink { rows: output, scale, .. }, uses_per_input } = operands[part.stack];
-            let jobs = self.jobs(part, rows, tokens);
-            let blocks = self.blocks(part, jobs, self.cost(part, rows, tokens) / total, wave);
+            let jobs = self.jobs(part, rows, variant.tokens);
             end_block += blocks;
             parameters.epsilon = parameters.epsilon.max(part.source.epsilon());
             *into = PartParameters {
@@ -303,7 +328,7 @@ impl DecodeProduct {
             };
         }
         parameters.parts[parts.len()..].iter_mut().for_each(|absent| absent.end_block = end_block as u32);
-        queue.launch(kernel, [end_block, 1], 32 * WARPS as u32, Start::Early, &parameters)
+        queue.launch(variant.kernel, [end_block, 1], 32 * WARPS as u32, Start::Early, &parameters)
     }
 }
 
