@@ -7,7 +7,7 @@
 The first line gives the experts a layer and how many a token uses. Each further line is one token: `p` if it is read
 as part of a prompt or `t` if it is decoded, then its experts, layer after layer.
 
-For granite, stderr gets how often a guess of each rank is right, when a layer's router is applied a layer early.
+For granite, stderr gets how often a guess of each rank is right, when a layer's router is applied two layers early.
 """
 
 import argparse
@@ -23,6 +23,8 @@ from pydoc_data.topics import topics
 import numpy as np
 import standin
 from standin import Array
+
+GUESS_DISTANCE = 2
 
 Turn = tuple[list[int], list[int]]  # a prompt and its reply
 
@@ -119,13 +121,14 @@ class Granite:
 
     def choices(self, tokens: list[int]) -> Iterator[Array]:
         x = self.weight("embed_tokens")[tokens] * self.config["embedding_multiplier"]
-        branch, earlier = self.config["residual_multiplier"], None
+        branch, earlier = self.config["residual_multiplier"], list[Array]()
         for layer in (f"layers.{i}" for i in range(self.config["num_hidden_layers"])):
             x += branch * self.attention(self.norm(x, f"{layer}.input_layernorm"), f"{layer}.self_attn")
             out, chosen = self.experts(self.norm(x, f"{layer}.post_attention_layernorm"), f"{layer}.block_sparse_moe")
-            if earlier is not None:
-                self.judge_guesses(earlier, layer, chosen)
-            earlier, x = x, x + branch * out
+            if len(earlier) >= GUESS_DISTANCE:
+                self.judge_guesses(earlier[-GUESS_DISTANCE], layer, chosen)
+            earlier.append(x)
+            x = x + branch * out
             yield chosen
 
 

@@ -1,4 +1,4 @@
-// Experts that the host copies to the card on a guess, a layer before they are wanted. `experts/guesses.rs` is the host's side.
+// Experts that the host copies to the card on a guess, two layers before they are wanted. `experts/guesses.rs` is the host's side.
 #pragma once
 #include "intrinsics.cuh"
 
@@ -17,7 +17,7 @@ struct Board {
     u32 guesses[256];         // for each use, 1 + the expert that it is likely to have
 };
 
-// What the layer before waits for: promised copies, experts that it reads over the link, and whether the cores.
+// What the layer that guesses waits for: promised copies, experts that it reads over the link, and whether the cores.
 DEVICE u32 board_report(u32 on_their_way, u32 over_link, bool has_cores) { return 1 | has_cores << 1 | on_their_way << 8 | over_link << 16; }
 
 // A layer's promises, in shared memory.

@@ -73,7 +73,7 @@ scratch! {
     floats,
     /// Attention's own in decode steps. It starts as zeros and keeps its contents.
     attention,
-    /// In decode steps: what the next layer's router makes of this layer's input.
+    /// In decode steps: what a later layer's router makes of this layer's input.
     next_logits,
     /// In decode steps: a `Landing`. It starts as zeros and keeps its contents.
     landing,

@@ -1,12 +1,16 @@
-//! What a guess at the next layer's experts is worth, and how many of them the link should bring.
+//! What a guess at a later layer's experts is worth, and how many of them the link should bring.
 
 use crate::share::{MOST_USED, MissCosts};
 
+/// A layer guesses at the one so many after it. One would be right a little more often, but leaves the link idle after
+/// layers with few misses and too little time for those with many.
+pub const DISTANCE: usize = 2;
+
 /// From a guess to the start of its copy, and from the copy's end to the expert's output.
-pub(crate) const DELAY_SECONDS: f64 = 20e-6;
+const DELAY_SECONDS: f64 = 30e-6;
 
 /// Assumed until a model has shown its own.
-pub(crate) const USUAL_CHANCE: f64 = 0.85;
+pub(crate) const USUAL_CHANCE: f64 = 0.8;
 
 /// The guesses of one rank, and the copies, that are remembered.
 const GUESSES: f64 = 256.0;
@@ -53,7 +57,7 @@ impl Trust {
     }
 }
 
-/// The costs in a layer that guesses at the next with this mean `chance`. Reading one of its own misses over the link
+/// The costs in a layer that guesses with this mean `chance`. Reading one of its own misses over the link
 /// takes the place of a copy, and so gains only where that would have been wrong.
 pub fn crowded(costs: MissCosts, chance: f64) -> MissCosts {
     MissCosts { link_read: costs.link_read / (1.0 - chance).max(0.01), ..costs }

@@ -26,7 +26,7 @@ pub struct Wiring {
     pub mailbox: u64,
     pub core_inputs: u64,
     pub core_outputs: u64,
-    /// This layer's, if the layer before guesses at it, and the next one's, if this one guesses. Else null.
+    /// This layer's, if an earlier one guesses at it, and that of the one at which this one guesses. Else null.
     pub boards: [u64; 2],
     pub landing: Landing,
     pub slow_reads: Option<SlowReads>,
@@ -44,9 +44,9 @@ pub struct ExpertBlock {
     pub used: usize,
     job_tokens: usize,
     kernels: RoutingKernels,
-    /// If it can guess at the next layer's experts, the room that one of them takes.
+    /// If it can guess at a later layer's experts, the room that one of them takes.
     pub guessed_bytes: Option<usize>,
-    /// The router, the shared expert's first half, and the next layer's router if it can guess.
+    /// The router, the shared expert's first half, and the later layer's router if it can guess.
     decode_route: DecodeProduct,
     decode_gate_up: DecodeProduct,
     /// The shared expert's second half too.
@@ -69,7 +69,7 @@ pub fn expert_stacks(catalog: &mut Catalog, Experts { gate, up, down, .. }: &Exp
     (gate_up, [part(down, down.rows, gate.matrix_bytes() + up.matrix_bytes())])
 }
 
-/// The next layer's experts, if they are chosen as these are and copies can reach a running step.
+/// A later layer's experts, if they are chosen as these are and copies can reach a running step.
 fn guessable<'a>(catalog: &Catalog, own: &Experts, next: &'a Layer) -> Option<(&'a Experts, &'a Read)> {
     let FeedForward::Experts(experts) = &next.ffn else { return None };
     let is_alike = (experts.count(), experts.used) == (own.count(), own.used);
@@ -77,7 +77,7 @@ fn guessable<'a>(catalog: &Catalog, own: &Experts, next: &'a Layer) -> Option<(&
 }
 
 impl ExpertBlock {
-    /// `next` is the trunk's next layer.
+    /// `next` is the layer of the trunk at which it would guess.
     pub fn new(
         catalog: &mut Catalog,
         model: &Model,

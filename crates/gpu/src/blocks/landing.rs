@@ -1,4 +1,6 @@
-//! Where experts land that come to the card on a guess: two banks, which the layers use in turn.
+//! Where experts land that come to the card on a guess: banks that the layers use in turn.
+
+use esker_plan::guesses::DISTANCE;
 
 /// The numbers of the promises that have landed, and then the banks' places.
 #[derive(Clone, Copy, Default)]
@@ -11,13 +13,15 @@ pub struct Landing {
 impl Landing {
     /// `LANDING_PLACES` of `landing.cuh`.
     pub const PLACES: usize = 8;
+    /// For the layer that runs, and for each that has been guessed at.
+    const BANKS: usize = DISTANCE + 1;
     const FLAG_BYTES: usize = 256;
 
     /// More than a link carries during a layer, so that large experts get fewer places.
     const BANK_BYTES: usize = 20 << 20;
 
     pub fn bytes(place_bytes: usize) -> usize {
-        Self::FLAG_BYTES + 2 * Self::bank_bytes(place_bytes)
+        Self::FLAG_BYTES + Self::BANKS * Self::bank_bytes(place_bytes)
     }
 
     fn bank_bytes(place_bytes: usize) -> usize {
@@ -30,12 +34,13 @@ impl Landing {
     }
 
     pub fn flag(&self, layer: usize, place: usize) -> u64 {
-        self.address + ((layer % 2 * Self::PLACES + place) * size_of::<u32>()) as u64
+        self.address + ((layer % Self::BANKS * Self::PLACES + place) * size_of::<u32>()) as u64
     }
 
     pub fn place(&self, layer: usize, place: usize) -> u64 {
         self.address
-            + (Self::FLAG_BYTES + layer % 2 * Self::bank_bytes(self.place_bytes) + place * self.place_bytes) as u64
+            + (Self::FLAG_BYTES + layer % Self::BANKS * Self::bank_bytes(self.place_bytes) + place * self.place_bytes)
+                as u64
     }
 }
 
@@ -47,10 +52,11 @@ mod tests {
     fn places_lie_apart_and_within_the_landing_at_any_size() {
         for (mib, places) in [(2, 8), (6, 3), (30, 1)] {
             let landing = Landing { address: 0, place_bytes: mib << 20 };
-            let starts = [0, 1].map(|layer| (0..places).map(move |place| landing.place(layer, place) as usize));
-            let edges: Vec<_> = starts.into_iter().flatten().chain([Landing::bytes(mib << 20)]).collect();
+            let starts =
+                (0..Landing::BANKS).map(|layer| (0..places).map(move |place| landing.place(layer, place) as usize));
+            let edges: Vec<_> = starts.flatten().chain([Landing::bytes(mib << 20)]).collect();
             assert!(landing.places() == places && edges.is_sorted_by(|a, b| a + landing.place_bytes <= *b));
-            assert!(landing.flag(1, places - 1) < edges[0] as u64);
+            assert!(landing.flag(Landing::BANKS - 1, places - 1) < edges[0] as u64);
         }
     }
 }

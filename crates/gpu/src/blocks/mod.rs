@@ -17,6 +17,7 @@ pub use dense::DenseBlock;
 pub use draft::{DraftBlock, Joined, WEIGHED_SLICES};
 use esker_device::Result;
 use esker_model::{FeedForward, Model};
+use esker_plan::guesses::DISTANCE;
 pub use experts::{ExpertBlock, Wiring, expert_stacks};
 pub use head::Head;
 pub use landing::Landing;
@@ -70,7 +71,7 @@ impl Blocks {
             let ffn = match &layer.ffn {
                 FeedForward::Dense(glu) => FeedForwardBlock::Dense(DenseBlock::new(catalog, reader, glu)?.into()),
                 FeedForward::Experts(experts) => FeedForwardBlock::Experts(
-                    ExpertBlock::new(catalog, model, reader, experts, trunk.get(index + 1))?.into(),
+                    ExpertBlock::new(catalog, model, reader, experts, trunk.get(index + DISTANCE))?.into(),
                 ),
             };
             layers.push(LayerBlocks { ngram, mixer, ffn });

@@ -1,14 +1,14 @@
-//! Brings a decode step's missing experts a layer early, while the link would be idle. See `landing.cuh`.
+//! Brings a decode step's missing experts two layers early, while the link would be idle. See `landing.cuh`.
 //!
-//! Each layer also applies the next one's router to its own input, and posts the result. The host copies the likeliest
-//! of those experts that the card lacks to one of two banks, which the layers use in turn. A wrong guess costs the link
+//! Each layer also applies a later one's router to its own input, and posts the result. The host copies the likeliest
+//! of those experts that the card lacks to one of the banks that the layers use in turn. A wrong guess costs the link
 //! some time and changes nothing else, and a copy that is overdue is read from RAM as any other miss.
 
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use esker_device::{Error, Result};
-use esker_plan::guesses::Trust;
+use esker_plan::guesses::{DISTANCE, Trust};
 use esker_plan::share::MissCosts;
 
 use super::{Cache, IN_RAM, Store};
@@ -26,12 +26,12 @@ const TIMED_STEPS: f64 = 8.0;
 /// A copy is awaited for so many times as long as it should take.
 const PATIENCE: f64 = 3.0;
 
-/// What a layer has posted for the next: `board_report`.
+/// What a layer has posted with its guesses: `board_report`.
 #[derive(Clone, Copy)]
 pub struct Posted {
-    /// The layer that is guessed at.
-    pub layer: usize,
-    /// Whether the one before leaves work in the mailbox too.
+    /// The layer that guesses.
+    pub by: usize,
+    /// Whether it leaves work in the mailbox too.
     pub has_cores: bool,
     on_their_way: u32,
     over_link: u32,
@@ -44,6 +44,13 @@ struct Guess {
     rank: usize,
 }
 
+/// What has been done about a layer's guessed misses.
+#[derive(Clone, Copy, Default)]
+struct Sent {
+    copies: usize,
+    left: usize,
+}
+
 /// What `fetch` works with.
 pub struct Sources<'a> {
     pub cache: &'a Cache,
@@ -51,7 +58,7 @@ pub struct Sources<'a> {
     pub link: &'a Stream,
     /// Of the layer that is guessed at.
     pub costs: MissCosts,
-    /// For the layer before to read an expert over the link.
+    /// For the layer that guesses to read an expert over the link.
     pub read_seconds: f64,
 }
 
@@ -65,13 +72,14 @@ pub struct Guesses {
     rows: usize,
     /// By layer: this step's guesses, the likeliest first.
     missing: Vec<Vec<Guess>>,
+    sent: Vec<Sent>,
     /// By layer: how long the card takes to reach its router, once the layer before has all its experts. The
-    /// last layer posts nothing to time it by.
+    /// last layers post nothing to time them by.
     approach_seconds: Vec<Option<f64>>,
-    /// The last layer that was guessed at, and when the one before it had all its experts.
+    /// The last layer that has posted, and when it had all its experts.
     unblocked: Option<(usize, Instant)>,
-    /// When the link will be through with the cache's admissions.
-    admitted: Instant,
+    /// When the link will be through with what it has been given.
+    link_free: Instant,
     promises: u32,
     failure: Option<Error>,
     pub trust: Trust,
@@ -86,9 +94,10 @@ impl Guesses {
             next: layers.len(),
             rows: 0,
             missing: (0..all_layers).map(|_| Vec::with_capacity(256)).collect(),
+            sent: vec![Sent::default(); all_layers],
             approach_seconds: vec![None; all_layers],
             unblocked: None,
-            admitted: Instant::now(),
+            link_free: Instant::now(),
             promises: 0,
             failure: None,
             trust: Trust::default(),
@@ -130,14 +139,15 @@ impl Guesses {
     /// Precedes a step that guesses.
     pub fn open(&mut self, rows: usize) {
         (self.next, self.rows, self.unblocked) = (0, rows, None);
+        self.sent.fill(Sent::default());
     }
 
-    /// The link has been given so much to do, beside guesses.
-    pub fn note_admissions(&mut self, seconds: f64) {
-        self.admitted = self.admitted.max(Instant::now()) + Duration::from_secs_f64(seconds);
+    /// The link has been given so much to do.
+    pub fn note_traffic(&mut self, seconds: f64) {
+        self.link_free = self.link_free.max(Instant::now()) + Duration::from_secs_f64(seconds);
     }
 
-    /// The newest post that has not been followed. It is too late for any before it.
+    /// The newest post that has not been followed. Any before it is passed over.
     pub fn posted(&mut self) -> Option<Posted> {
         let report = |own: &Self, next: usize| {
             let report = own.word(own.layers.get(next)?.0, REPORT).load(Ordering::Acquire);
@@ -147,30 +157,40 @@ impl Guesses {
         while let Some(newer) = report(self, self.next + 1) {
             (self.next, word) = (self.next + 1, newer);
         }
-        let layer = self.layers[self.next].0;
-        Some(Posted { layer, has_cores: word & 2 != 0, on_their_way: word >> 8 & 255, over_link: word >> 16 })
+        let by = self.layers[self.next].0 - DISTANCE;
+        Some(Posted { by, has_cores: word & 2 != 0, on_their_way: word >> 8 & 255, over_link: word >> 16 })
     }
 
-    /// Queues the copies that are worth making. The layer before waits `core_seconds` for the cores.
+    /// Queues the copies that are worth making. The layer that has posted waits `core_seconds` for the cores.
     pub fn fetch(&mut self, posted: Posted, core_seconds: f64, sources: &Sources) {
-        let (now, Posted { layer, .. }, costs) = (Instant::now(), posted, sources.costs);
-        if let Some((_, since)) = self.unblocked.filter(|&(last, _)| last + 1 == layer) {
+        let (now, Posted { by, .. }, costs) = (Instant::now(), posted, sources.costs);
+        if let Some((_, since)) = self.unblocked.filter(|&(last, _)| last + 1 == by) {
             let seconds = now.saturating_duration_since(since).as_secs_f64();
-            let mean = self.approach_seconds[layer - 1].get_or_insert(seconds);
+            let mean = self.approach_seconds[by].get_or_insert(seconds);
             // A layer that was held up counts as twice the usual.
             *mean += (seconds.min(2.0 * *mean + costs.core_start) - *mean) / TIMED_STEPS;
         }
-        // The first of those on their way is half done.
+        // The first of those on their way is half done, and the later layers' copies are behind them.
+        let (layer, reads) = (by + DISTANCE, f64::from(posted.over_link) * sources.read_seconds);
         let on_their_way = (f64::from(posted.on_their_way) - 0.5).max(0.0) * costs.link;
-        let link_seconds = on_their_way + f64::from(posted.over_link) * sources.read_seconds;
-        self.unblocked = Some((layer, now + Duration::from_secs_f64(link_seconds)));
+        if posted.on_their_way > 0 {
+            let behind: usize = self.sent[by + 1..layer].iter().map(|sent| sent.copies).sum();
+            self.link_free =
+                self.link_free.max(now + Duration::from_secs_f64(on_their_way + behind as f64 * costs.link));
+        }
+        self.note_traffic(reads);
+        self.unblocked = Some((by, now + Duration::from_secs_f64(on_their_way + reads)));
         self.list_missing(layer, sources.cache);
         self.next += 1;
 
-        let busy = link_seconds.max(self.admitted.saturating_duration_since(now).as_secs_f64());
-        let due = link_seconds.max(core_seconds)
-            + self.approach_seconds[layer].or(self.approach_seconds[layer - 1]).unwrap_or(0.0);
-        if let Err(error) = self.send(layer, busy, due, sources) {
+        let busy = self.link_free.saturating_duration_since(now).as_secs_f64();
+        let approach = |own: usize| self.approach_seconds[own].or(self.approach_seconds[by]).unwrap_or(0.0);
+        let through = (by + 1..layer).fold((on_their_way + reads).max(core_seconds), |time, between| {
+            let Sent { copies, left } = self.sent[between];
+            let cores = if left > 0 { costs.core_seconds(left, left) } else { 0.0 };
+            (time + approach(between) + cores).max(if copies > 0 { busy } else { 0.0 })
+        });
+        if let Err(error) = self.send(layer, busy, through + approach(layer), sources) {
             self.failure.get_or_insert(error);
         }
     }
@@ -210,6 +230,8 @@ impl Guesses {
             let promise = u64::from(self.promises) << 32 | u64::from(patience_us) << 16 | u64::from(1 + expert);
             self.promise(layer, place).store(promise, Ordering::Release);
         }
+        self.sent[layer] = Sent { copies, left: missing.len() - copies };
+        self.note_traffic(copies as f64 * costs.link);
         if copies > 0 { flush(link) } else { Ok(()) }
     }
 

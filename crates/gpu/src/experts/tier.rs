@@ -7,6 +7,7 @@ use std::time::Instant;
 use esker_device::{Capacity, Cores, DECODE_ROWS, Result};
 use esker_model::{Layer, Model};
 use esker_plan::cache::{Popularity, Room, Swap};
+use esker_plan::guesses::DISTANCE;
 use esker_plan::share::{MissCosts, Slowness};
 
 use super::guesses::Sources;
@@ -168,7 +169,7 @@ impl Tier {
 
     /// As the card's table of shares has them.
     fn decode_costs(&self, layer: usize) -> MissCosts {
-        let chance = if self.guesses.covers(layer + 1) { self.guess_chance } else { 0.0 };
+        let chance = if self.guesses.covers(layer + DISTANCE) { self.guess_chance } else { 0.0 };
         esker_plan::guesses::crowded(self.costs[layer].with(self.decode_slowness[1]), chance)
     }
 
@@ -242,7 +243,7 @@ impl Tier {
             self.credit_bytes -= self.expert_bytes[layer];
         }
         self.admissions += self.arriving.len() as u64;
-        self.guesses.note_admissions(self.arriving.len() as f64 * costs.link);
+        self.guesses.note_traffic(self.arriving.len() as f64 * costs.link);
         if self.arriving.is_empty() { Ok(()) } else { flush(&link.stream) }
     }
 
@@ -256,16 +257,16 @@ impl Tier {
     pub fn serve(&mut self, cache: &Cache, link: &Stream) -> bool {
         // In this order, since the card posts a layer's guesses before its work for the cores.
         let waiting = self.mailbox.posted().map(|(layer, _)| layer);
-        let Some(posted) = self.guesses.posted().filter(|it| !it.has_cores || waiting == Some(it.layer - 1)) else {
+        let Some(posted) = self.guesses.posted().filter(|it| !it.has_cores || waiting == Some(it.by)) else {
             return waiting.is_some() && self.serve_cores();
         };
-        let (before, began) = (self.decode_costs(posted.layer - 1), Instant::now());
+        let (before, began) = (self.decode_costs(posted.by), Instant::now());
         let sources = Sources {
             cache,
             store: &self.store,
             link,
-            costs: self.decode_costs(posted.layer),
-            read_seconds: self.costs[posted.layer - 1].link_read,
+            costs: self.decode_costs(posted.by + DISTANCE),
+            read_seconds: self.costs[posted.by].link_read,
         };
         let layers = &self.model.layers[self.layers.clone()];
         if posted.has_cores && self.peer.is_none() {
@@ -273,7 +274,7 @@ impl Tier {
                 self.guesses.fetch(posted, before.core_seconds(experts, uses), &sources);
             });
             self.guesses.note_answer();
-            self.decode_slowness[0].observe(self.slowness_since(began, posted.layer - 1));
+            self.decode_slowness[0].observe(self.slowness_since(began, posted.by));
         } else {
             self.guesses.fetch(posted, if posted.has_cores { before.core_start } else { 0.0 }, &sources);
             if posted.has_cores && self.serve_cores() {

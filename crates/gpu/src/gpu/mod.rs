@@ -27,6 +27,7 @@ use esker_device::{
     Result, StateId, Step, Storage, TowerDevice,
 };
 use esker_model::Model;
+use esker_plan::guesses::DISTANCE;
 pub use footprint::Footprint;
 pub use open::{Options, Progress, Summary, kernel_specs};
 pub use resize::VramBudget;
@@ -127,7 +128,8 @@ impl Gpu {
     fn wiring(&self, layer: usize, rows: usize) -> Wiring {
         let [mailbox, core_inputs, core_outputs, vacancies, boards] = self.mailbox;
         let board = |layer: usize| {
-            let is_guessed = self.guesses && layer.checked_sub(1).and_then(|before| self.guesser(before)).is_some();
+            let is_guessed =
+                self.guesses && layer.checked_sub(DISTANCE).and_then(|before| self.guesser(before)).is_some();
             if is_guessed { boards + (layer * Guesses::BOARD_BYTES) as u64 } else { 0 }
         };
         Wiring {
@@ -140,7 +142,7 @@ impl Gpu {
             mailbox,
             core_inputs,
             core_outputs,
-            boards: [layer, layer + 1].map(board),
+            boards: [layer, layer + DISTANCE].map(board),
             landing: self.landing(),
             slow_reads: self
                 .ballast_kernel
@@ -149,10 +151,10 @@ impl Gpu {
         }
     }
 
-    /// The layer's block, if it can guess at the experts of the next one on this card.
+    /// The layer's block, if it can guess at the experts of a later one on this card.
     fn guesser(&self, layer: usize) -> Option<&ExpertBlock> {
         let FeedForwardBlock::Experts(block) = &self.blocks.layers.get(layer)?.ffn else { return None };
-        (block.guessed_bytes.is_some() && layer + 1 < self.blocks.layers.len()).then_some(block)
+        (block.guessed_bytes.is_some() && layer + DISTANCE < self.blocks.layers.len()).then_some(block)
     }
 
     fn landing(&self) -> Landing {

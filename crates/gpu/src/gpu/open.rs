@@ -8,6 +8,7 @@ use std::time::Duration;
 use esker_device::{Capacity, Cores, Health, KvType, NgramTable, PAGE_TOKENS, Result};
 use esker_model::Model;
 use esker_plan::Arch;
+use esker_plan::guesses::DISTANCE;
 use esker_plan::pool::{Layout, Slot};
 
 use super::decode::{Uses, most_recordings};
@@ -270,7 +271,7 @@ impl Gpu {
             self.cutting.for_good();
         }
         let (context, model, cores) = (self.queue.stream.context(), self.model.clone(), self.cores.clone());
-        let guessed = (0..shapes.len()).filter_map(|layer| Some((layer + 1, self.guesser(layer)?.used)));
+        let guessed = (0..shapes.len()).filter_map(|layer| Some((layer + DISTANCE, self.guesser(layer)?.used)));
         let mut guessed: Vec<_> = guessed.collect();
         if !guessed.is_empty()
             && let Err(error) = self.link.stream.signal(self.landing().flag(0, 0), 0)

@@ -1,4 +1,4 @@
-//! Experts that are copied to the card a layer early, on a guess.
+//! Experts that are copied to the card two layers early, on a guess.
 
 use esker_device::conformance::{Formats, Shape};
 use esker_device::{Counters, Device, Input, PageId, StateId, Step, forward};

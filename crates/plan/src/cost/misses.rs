@@ -1,7 +1,7 @@
 //! What the experts that are not on the card cost, when the link and the cores share them as the engine does.
 
 use super::{CardRates, HostRates, PeerRates};
-use crate::guesses::{DELAY_SECONDS, USUAL_CHANCE, crowded};
+use crate::guesses::{USUAL_CHANCE, crowded};
 use crate::shape::Work;
 use crate::share::{MOST_USED, MissCosts};
 
@@ -83,7 +83,7 @@ pub struct DecodeMisses {
     guessing: Option<Guessing>,
 }
 
-/// Where steps copy experts a layer ahead.
+/// Where steps copy experts ahead.
 #[derive(Clone, Copy, Debug)]
 struct Guessing {
     link: f64,
@@ -104,7 +104,7 @@ impl DecodeMisses {
         let shares: [usize; MOST_USED + 1] = std::array::from_fn(|misses| turns.decode_link_share(misses));
         let seconds_per_byte = std::array::from_fn(|misses| {
             // Only pinned experts can cross the link, and both ways draw on the same RAM.
-            let [shared, on_cores] = [shares[misses], 0].map(|over_link| costs.decode_seconds(misses, over_link));
+            let [shared, on_cores] = [shares[misses], 0].map(|over_link| turns.decode_seconds(misses, over_link));
             ((host.pinned * shared + (1.0 - host.pinned) * on_cores) / bytes).max(misses as f64 / host.ram)
         });
         let following =
@@ -147,7 +147,7 @@ impl DecodeMisses {
         let foreseen = USUAL_CHANCE * pinned;
         let [least_wait, least_over_link] = self.unforeseen((1.0 - hits) * (1.0 - foreseen), expert_bytes);
         let (gain, copy) = (wait - least_wait, expert_bytes / link);
-        let free = (busy + wait - DELAY_SECONDS - IDLE_COPY * copy).max(0.0);
+        let free = (busy + wait - IDLE_COPY * copy).max(0.0);
         // Layers differ, so some leave the link idle before all have their copies.
         let x = (1.0 + ((pinned * misses * copy + gain) / free.max(f64::MIN_POSITIVE)).powi(3)).cbrt().recip();
         let wait =
