@@ -7,6 +7,7 @@ use std::time::Instant;
 use esker_device::{Cores, Error, Result};
 
 use crate::driver::{Context, Event, PinnedBuffer, Stream};
+use crate::streaming_copy::copy_for_link;
 
 const SEGMENTS: usize = 4;
 const SEGMENT_BYTES: usize = 8 << 20;
@@ -23,7 +24,7 @@ pub type Fill<'a> = &'a (dyn Fn(usize, &mut [u8]) -> io::Result<()> + Sync);
 /// The `Fill` of bytes that are in memory already.
 pub fn copy_from(bytes: &[u8]) -> impl Fn(usize, &mut [u8]) -> io::Result<()> + Sync {
     |offset, out| {
-        out.copy_from_slice(&bytes[offset..][..out.len()]);
+        copy_for_link(out, &bytes[offset..][..out.len()]);
         Ok(())
     }
 }

@@ -188,8 +188,7 @@ impl Store {
         if self.is_mapped {
             return self.layers[layer].read(expert, offset, out);
         }
-        out.copy_from_slice(&self.weights(layer)[self.offset(layer, expert) + offset..][..out.len()]);
-        Ok(())
+        copy_from(&self.weights(layer)[self.offset(layer, expert)..])(offset, out)
     }
 
     /// Reads `expert` from the files into a place that neither the card nor the link is reading. If that fails, the
