@@ -29,7 +29,7 @@ def rows_for(model: str) -> dict[str, Row]:
     def batch(tokens: int) -> str:
         return f"-b {tokens} -ub {tokens}"
 
-    card = "-ngl 99 -fa on -bs"
+    card, drafts = "-ngl 99 -fa on -bs", "--spec-type draft-mtp"
     capped, cores = f"{card} -lm none", "-ngl 0 -b 2048"
     cache_batch, cache_mib, host_layers, wide_host_layers = {
         "qwen36": (4096, 7000, 26, 28),
@@ -42,7 +42,7 @@ def rows_for(model: str) -> dict[str, Row]:
             {
                 "plain": f"{card} {batch(2048)}",
                 "wide": f"{card} {batch(8192)}",
-                "drafts": f"{card} {batch(2048)} --spec-type draft-mtp",
+                "drafts": f"{card} {batch(2048)} {drafts}",
             },
         ),
         "24gb": Row(
@@ -62,6 +62,7 @@ def rows_for(model: str) -> dict[str, Row]:
             },
             {
                 "plain": f"{capped} {batch(cache_batch)} -cmoe --moe-cache-mib {cache_mib}",
+                "drafts": f"{capped} {batch(cache_batch)} -cmoe --moe-cache-mib {cache_mib - 1200} {drafts}",
                 "ncmoe": f"{capped} {batch(4096)} -ncmoe {host_layers}",
                 "wide": f"{capped} {batch(8192)} -ncmoe {wide_host_layers}",
             },
