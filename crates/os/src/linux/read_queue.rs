@@ -1,4 +1,4 @@
-//! Direct reads that reach the disk in one call. It is the older of the kernel's two ways, which containers allow.
+//! Direct reads that are under way together. It is the older of the kernel's two ways, which containers allow.
 
 use std::fs::File;
 use std::io;
@@ -6,6 +6,9 @@ use std::os::fd::AsRawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use crate::READS_AT_ONCE;
+
+/// The kernel holds the reads of a longer call back until it has prepared them all, and the disk idles meanwhile.
+const UNBATCHED_READS: usize = 2;
 
 /// `struct iocb` of `linux/aio_abi.h`. What is left at zero asks for a plain read.
 #[derive(Clone, Copy, Default)]
@@ -43,7 +46,8 @@ impl ReadQueue {
     }
 
     /// Reads from each offset into its buffer, and gives the bytes that arrived: none for a read that failed or was
-    /// not taken. If there is work to do `beside` them, the thread then polls, since waking takes as long as a read.
+    /// not taken. With work to do `beside` them, they are in a hurry: the thread then polls, since waking takes as
+    /// long as a read.
     pub fn read<'a>(
         &mut self,
         file: &File,
@@ -57,9 +61,11 @@ impl ReadQueue {
             count += 1;
         }
         let (pointers, mut arrived) = (requests.each_mut().map(std::ptr::from_mut), [0; READS_AT_ONCE]);
-        // SAFETY: the buffers are borrowed until this function returns, which is after every read that was taken.
-        let mut left = unsafe { libc::syscall(libc::SYS_io_submit, self.0, count, pointers.as_ptr()) };
         let (no_time, polls) = (libc::timespec { tv_sec: 0, tv_nsec: 0 }, beside.is_some());
+        // SAFETY: the buffers are borrowed until this function returns, which is after every read that was taken.
+        let submit = |some: &[_]| unsafe { libc::syscall(libc::SYS_io_submit, self.0, some.len(), some.as_ptr()) };
+        let calls = pointers[..count as usize].chunks(if polls { UNBATCHED_READS } else { READS_AT_ONCE });
+        let mut left: libc::c_long = calls.map(|some| submit(some).max(0)).sum();
         // Unwinding would end the buffers' loan early.
         let outcome = beside.map_or(Ok(()), |work| catch_unwind(AssertUnwindSafe(work)));
         while left > 0 {
