@@ -1,7 +1,7 @@
 //! Finds the swaps that pay, without looking at every expert at every step.
 //!
 //! An expert's worth rises only when it is used. So the experts worth admitting are among those just used, and a
-//! layer's order of eviction needs drawing up only once it has missed.
+//! layer's order of eviction needs drawing up only once misses have used up part of it.
 
 use std::collections::BinaryHeap;
 use std::collections::binary_heap::PeekMut;
@@ -16,6 +16,10 @@ const SCAN_EXPERTS: usize = 512;
 
 /// A layer's coldest experts that are kept in order: enough for a step's admissions and its misses.
 const VICTIMS: usize = 24;
+
+/// With fewer left, they are listed afresh. In `cache_sim`, doing so at every miss hits no more often and takes three
+/// times as long, and on a fast card the next step waits for it.
+const LEAST_VICTIMS: usize = 16;
 
 /// What the caller can give to admissions in this step.
 #[derive(Clone, Copy, Debug)]
@@ -120,11 +124,13 @@ impl Shortlist {
         victims.sort_unstable_by(|a, b| b.cmp(a));
     }
 
-    /// Whether the experts just used leave the order of eviction in doubt, or will need it.
-    fn is_disturbed(&self, cached: impl Fn(u32) -> bool) -> bool {
+    /// Strikes the victims that have gone or have just been used, and says whether the rest will do.
+    fn prune_victims(&mut self, cached: impl Fn(u32) -> bool) -> bool {
         let was_used = |expert: u32| self.nominated[expert as usize / 64] >> (expert % 64) & 1 != 0;
-        self.nominees.iter().any(|&expert| !cached(expert))
-            || self.victims.iter().any(|&victim| was_used(victim as u32) || !cached(victim as u32))
+        let listed = self.victims.len();
+        self.victims.retain(|&victim| !was_used(victim as u32) && cached(victim as u32));
+        let is_undisturbed = || self.victims.len() == listed && self.nominees.iter().all(|&expert| cached(expert));
+        self.victims.len() >= LEAST_VICTIMS || is_undisturbed()
     }
 
     /// The worth that an expert must pass to gain by taking the next slot, or `None` if there is no slot to take.
@@ -210,7 +216,7 @@ impl Popularity {
             let (experts, worth, cached) = (usage.experts() as u32, usage.worth(), |expert| cached(layer, expert));
             let scan = take(&mut shortlist.expired) || room.free_slots[layer] > shortlist.free_slots;
             shortlist.free_slots = room.free_slots[layer];
-            if scan || shortlist.is_disturbed(cached) {
+            if scan || !shortlist.prune_victims(cached) {
                 shortlist.list_victims(experts, &worth, cached);
             }
             if let Some(bar) = shortlist.bar(&worth, room.admission_cost) {

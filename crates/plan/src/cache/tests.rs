@@ -128,3 +128,15 @@ fn a_miss_may_replace_a_cold_expert_but_not_a_steady_one() {
     assert_eq!(swaps_for(&mut popularity, &Cache::from([(0, 0), (0, 1), (0, 2)]), &[0], 0, 1.0), []);
     assert_eq!(popularity.coldest(0).collect::<Vec<_>>(), [2]);
 }
+
+#[test]
+fn victims_that_are_used_or_gone_are_struck_and_their_list_never_runs_low() {
+    let mut popularity = Popularity::new(&[64; 99]);
+    let mut cache = Cache::from_iter((0..64).map(|expert| (98, expert)));
+    for step in 0..16 {
+        popularity.observe_token(98, &[2 * step]);
+        cache.remove(&(98, 2 * step + 1));
+        swaps_for(&mut popularity, &cache, &[0; 99], 0, 1.0);
+        assert!(popularity.coldest(98).take(16).eq((2 * step + 2..).take(16)), "step {step}");
+    }
+}
