@@ -103,7 +103,9 @@ class Run:
 def race(jobs: Jobs, name: str, server: Command, row: Row, workload: str, deadline: float) -> Run:
     port = free_port()
     client: Command = [sys.executable, "-u", Path(__file__).with_name("race.py"), "--port", port]
-    options = [*row.workload.split(), *workload.split(), "--start", spell([*server, "--port", port])]
+    # With whole layers on the cores the peer reads best, and would spend minutes on decoding.
+    reads_only = ["--reads-only"] * ("-ncmoe" in server)
+    options = [*row.workload.split(), *workload.split(), *reads_only, "--start", spell([*server, "--port", port])]
     with vram.watching() if row.on_card else contextlib.nullcontext(list[int]()) as taken_mib:
         finished = jobs.run([*client, *options], deadline)
     figures = json.loads(finished.stdout) if finished.stdout.endswith("}\n") else {}
@@ -122,12 +124,14 @@ def ratios(runs: list[Run]) -> dict[str, Figures]:
         rivals["best with drafts"] = peers
 
     def ratio(ours: Run, others: list[Run], column: str) -> float:
-        theirs = [run.figures[column] for run in others]
+        theirs = [run.figures[column] for run in others if column in run.figures]
         return ours.figures[column] / max(theirs) if column.endswith("_tps") else min(theirs) / ours.figures[column]
 
     return {
         f"{ours.name} / {label}": {
-            c: round(ratio(ours, others, c), 3) for c in ours.figures if c.endswith(("_tps", "_ms"))
+            c: round(ratio(ours, others, c), 3)
+            for c in ours.figures
+            if c.endswith(("_tps", "_ms")) and any(c in run.figures for run in others)
         }
         for ours in runs
         for label, others in rivals.items()
@@ -136,10 +140,14 @@ def ratios(runs: list[Run]) -> dict[str, Figures]:
 
 
 def table(title: str, runs: list[Run]) -> list[str]:
-    columns = list(dict.fromkeys(column for run in runs for column in run.figures))
+    columns = list(dict.fromkeys(column for run in runs for column in run.figures if "spread" not in column))
 
     def line(name: str, figures: Figures, form: str) -> str:
-        return "| " + " | ".join([name, *(form.format(figures[c]) if c in figures else "" for c in columns)]) + " |"
+        def cell(column: str) -> str:
+            spread = figures.get(f"{column}_spread")
+            return form.format(figures[column]) + ("" if spread is None else f" ({spread:.0f}%)")
+
+        return "| " + " | ".join([name, *(cell(column) if column in figures else "" for column in columns)]) + " |"
 
     names = {run.name: run.name if run.name.startswith("esker") else f"llama.cpp {run.name}" for run in runs}
     return [

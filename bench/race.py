@@ -4,7 +4,8 @@
     race.py [--port 8080] [--depth 16384] [--long 8192] [--new 384] [--runs 3] [--start 'COMMAND']
 
 Prompts are runs of 128 token ids from random starts, sent to /v1/completions. Each reply must count on from its prompt.
---start runs the server, waits for /health and stops it afterwards. Prints one line of JSON, with medians.
+--start runs the server, waits for /health and stops it afterwards. Prints one line of JSON, with medians
+and, in percent of each, the range of its runs.
 """
 
 import argparse
@@ -25,6 +26,7 @@ parser.add_argument("--depth", type=int, default=16384, help="tokens of conversa
 parser.add_argument("--long", type=int, default=8192, help="tokens in the long prompt")
 parser.add_argument("--new", type=int, default=384, help="tokens generated to time decoding")
 parser.add_argument("--runs", type=int, default=3)
+parser.add_argument("--reads-only", action="store_true", help="for a server that is set up to read and decodes slowly")
 parser.add_argument("--start", help="command that starts the server")
 args = parser.parse_args()
 base = f"http://127.0.0.1:{args.port}"
@@ -56,8 +58,10 @@ def complete(prompt: list[int], count: int) -> tuple[float, float, list[int]]:
     return times[0], times[-1], expected
 
 
-def median(measure: Callable[[], float]) -> float:
-    return statistics.median(measure() for _ in range(args.runs))
+def median(name: str, measure: Callable[[], float]) -> dict[str, float]:
+    samples = [measure() for _ in range(args.runs)]
+    middle = statistics.median(samples)
+    return {name: middle, f"{name}_spread": 100 * (max(samples) - min(samples)) / middle}
 
 
 def decode() -> float:
@@ -78,14 +82,15 @@ def agent_turn(history: list[int]) -> float:
 
 
 def measure() -> dict[str, float]:
-    complete(fresh(1024), args.new)  # warms the expert cache
-    figures = {"decode_tps": median(decode)}
+    complete(fresh(1024), 1 if args.reads_only else args.new)  # warms the expert cache
+    figures = {} if args.reads_only else median("decode_tps", decode)
     for count in (128, 1024, args.long):
-        figures[f"read_{count}_tps"] = median(partial(read, count))
+        figures |= median(f"read_{count}_tps", partial(read, count))
+    if args.reads_only:
+        return figures
     history = fresh(args.depth)
     history += complete(history, 1)[2]
-    figures["agent_turn_ms"] = 1000 * median(lambda: agent_turn(history))
-    return figures
+    return figures | median("agent_turn_ms", lambda: 1000 * agent_turn(history))
 
 
 def wait_until_ready(server: subprocess.Popen[bytes]) -> float:
