@@ -17,7 +17,7 @@ use crate::slow_reads::SlowReads;
 pub struct Wiring {
     pub layer: usize,
     pub table: u64,
-    /// Null if all experts stay on the card.
+    /// Null if all experts stay on the card, and in the draft layer.
     pub vacancies: u64,
     pub link_share: u64,
     /// Where a decode step leaves its routing.

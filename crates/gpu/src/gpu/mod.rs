@@ -132,10 +132,12 @@ impl Gpu {
                 self.guesses && layer.checked_sub(DISTANCE).and_then(|before| self.guesser(before)).is_some();
             if is_guessed { boards + (layer * Guesses::BOARD_BYTES) as u64 } else { 0 }
         };
+        // Taking a slot can free one that a copy is still filling, and a step that drafts does not wait for the link.
+        let keeps = vacancies != 0 && self.blocks.range.start + layer < self.model.trunk_layers();
         Wiring {
             layer,
             table: self.cache.table_address(layer),
-            vacancies: if vacancies == 0 { 0 } else { vacancies + (layer * Vacancies::LAYER_BYTES) as u64 },
+            vacancies: if keeps { vacancies + (layer * Vacancies::LAYER_BYTES) as u64 } else { 0 },
             link_share: self.link_shares + (layer * open::LINK_SHARE_BYTES) as u64,
             chosen: self.exchange.routing_address() + (4 * rows * self.uses_before[layer]) as u64,
             handshake: self.exchange.handshake_address(),

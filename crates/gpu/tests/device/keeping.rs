@@ -1,9 +1,9 @@
 //! Experts that cross the link in a decode step stay on the card.
 
 use esker_device::conformance::{Formats, Schedule, Shape};
-use esker_device::{Device, Input, Op, PageId, StateId, Step};
+use esker_device::{Device, Draw, Input, Op, PageId, StateId, Step, drafting};
 
-use crate::{caching, open, rig};
+use crate::{caching, one_page, open, rig};
 
 #[test]
 fn what_crosses_the_link_is_a_hit_at_the_next_step_and_gives_the_same_bits() {
@@ -25,4 +25,20 @@ fn what_crosses_the_link_is_a_hit_at_the_next_step_and_gives_the_same_bits() {
         kept += misses.saturating_sub(misses_again);
     }
     assert!(kept > 2, "{kept} misses were spared");
+}
+
+#[test]
+fn a_step_that_drafts_takes_no_slots() {
+    let model = Shape { layers: 1, ..Shape::SMALL_MOE }.build_with_draft(Formats::PUBLISHED, 1);
+    let mut gpu = open(&rig(86), &model, &one_page(&model, 16), &caching(12, Some(1.0))).unwrap();
+    for token in 0..8 {
+        let mut step = Step::default();
+        step.push_run(&[token], 0..1, &[PageId(0)], StateId(0));
+        gpu.run(&step, Input::Embeddings, &[Op::Experts(0)], &mut []).unwrap();
+        let before = gpu.counters().admissions;
+        step.draws.push(Draw::greedy(0));
+        gpu.run(&step, Input::Embeddings, &drafting(&model, false), &mut [0]).unwrap();
+        assert_eq!(gpu.counters().admissions, before);
+    }
+    assert!(gpu.counters().link_misses > 8);
 }
