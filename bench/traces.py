@@ -5,7 +5,8 @@
     traces.py GRANITE_FOLDER                  the real model on Python's own source and manual; needs tokenizers 0.x
 
 The first line gives the experts a layer and how many a token uses. Each further line is one token: `p` if it is read
-as part of a prompt or `t` if it is decoded, then its experts, layer after layer.
+as part of a prompt or `t` if it is decoded, then its experts, layer after layer. After a decoded token, a line with `w`
+gives those of a wrong draft in its place: any token for a stand-in, and for granite the likeliest other one.
 
 For granite, stderr gets how often a guess of each rank is right, when a layer's router is applied two layers early.
 """
@@ -30,9 +31,12 @@ Turn = tuple[list[int], list[int]]  # a prompt and its reply
 
 
 def print_rows(turns: list[Turn], choices: list[Array]) -> None:
+    """Each layer's choices are those of the tokens, and then those of a wrong draft for each."""
     kinds = "".join("p" * len(prompt) + "t" * len(reply) for prompt, reply in turns)
-    for kind, row in zip(kinds, np.hstack(choices), strict=True):
+    for kind, row, wrong in zip(kinds, *np.split(np.hstack(choices), 2), strict=True):
         print(kind, *row.tolist())
+        if kind == "t":
+            print("w", *wrong.tolist())
 
 
 def top(logits: Array, count: int) -> Array:
@@ -59,7 +63,9 @@ def trace_stand_in(shape: str, skew: float) -> None:
         if name.endswith(("token_embd.weight", "ffn_gate_inp.weight")) and not name.startswith("per_layer")
     }
     turns = list(race_turns())
-    blocks = np.concatenate(list(tensors.pop("token_embd.weight")))[tokens_of(turns)]
+    tokens = tokens_of(turns)
+    wrong = [random.randrange(300, 248000) for _ in tokens]
+    blocks = np.concatenate(list(tensors.pop("token_embd.weight")))[tokens + wrong]
     x = blocks[..., 2:].view(np.int8) * blocks[..., :2].view(np.float16).astype(np.float32)
     routers = [next(iter(pieces)) for pieces in tensors.values()][:-1]  # the last is the draft layer's
     used = int(str(model.meta[f"{model.arch}.expert_used_count"]))
@@ -88,14 +94,16 @@ class Granite:
         normed: Array = x / np.sqrt((x * x).mean(-1, keepdims=True) + self.config["rms_norm_eps"]) * self.weight(name)
         return normed
 
-    def attention(self, x: Array, name: str) -> Array:
+    def attention(self, x: Array, name: str, length: int) -> Array:
+        """Rows past `length` start again at position 0, and see only themselves and the true tokens before them."""
         size = x.shape[1] // self.config["num_attention_heads"]
         q, k, v = ((x @ self.weight(f"{name}.{p}_proj").T).reshape(len(x), -1, size).swapaxes(0, 1) for p in "qkv")
-        angles = np.outer(np.arange(len(x)), self.config["rope_theta"] ** -(np.arange(0, size, 2) / size))
+        rows = np.arange(len(x))
+        angles = np.outer(rows % length, self.config["rope_theta"] ** -(np.arange(0, size, 2) / size))
         cos, sin = np.cos(angles, dtype=np.float32), np.sin(angles, dtype=np.float32)
         halves = (np.split(heads, 2, -1) for heads in (q, k))
         q, k = (np.concatenate([a * cos - b * sin, b * cos + a * sin], -1) for a, b in halves)
-        mask = np.triu(np.full((len(x), len(x)), -np.inf, np.float32), 1)
+        mask = np.where((rows < rows[:, None] % length) | (rows == rows[:, None]), 0, -np.inf).astype(np.float32)
         group, scale = len(q) // len(k), self.config["attention_multiplier"]
         heads = [softmax(scale * q[h] @ k[h // group].T + mask) @ v[h // group] for h in range(len(q))]
         out: Array = np.hstack(heads) @ self.weight(f"{name}.o_proj").T
@@ -119,17 +127,24 @@ class Granite:
         self.guesses += is_new.sum(0)
         self.right += (is_new & (guessed == chosen[1:, None]).any(-1)).sum(0)
 
-    def choices(self, tokens: list[int]) -> Iterator[Array]:
-        x = self.weight("embed_tokens")[tokens] * self.config["embedding_multiplier"]
-        branch, earlier = self.config["residual_multiplier"], list[Array]()
+    def run(self, tokens: list[int], drafts: list[int]) -> tuple[Array, list[Array]]:
+        """The last residual, and each layer's choices. `drafts` is empty, or has one in the place of each token."""
+        x = self.weight("embed_tokens")[tokens + drafts] * self.config["embedding_multiplier"]
+        branch, earlier, choices = self.config["residual_multiplier"], list[Array](), list[Array]()
         for layer in (f"layers.{i}" for i in range(self.config["num_hidden_layers"])):
-            x += branch * self.attention(self.norm(x, f"{layer}.input_layernorm"), f"{layer}.self_attn")
+            x += branch * self.attention(self.norm(x, f"{layer}.input_layernorm"), f"{layer}.self_attn", len(tokens))
             out, chosen = self.experts(self.norm(x, f"{layer}.post_attention_layernorm"), f"{layer}.block_sparse_moe")
-            if len(earlier) >= GUESS_DISTANCE:
+            if len(earlier) >= GUESS_DISTANCE and not drafts:
                 self.judge_guesses(earlier[-GUESS_DISTANCE], layer, chosen)
             earlier.append(x)
             x = x + branch * out
-            yield chosen
+            choices.append(chosen)
+        return x, choices
+
+    def choices(self, tokens: list[int]) -> list[Array]:
+        logits = np.roll(self.norm(self.run(tokens, [])[0], "norm") @ self.weight("embed_tokens").T, 1, 0)
+        logits[np.arange(len(tokens)), tokens] = -np.inf
+        return self.run(tokens, logits.argmax(1).tolist())[1]
 
 
 def softmax(x: Array) -> Array:
@@ -154,7 +169,7 @@ def trace_granite(folder: Path) -> None:
         prose = random.choice([text for text in topics.values() if len(text) > 8000])
         second = prose if number % 2 else code
         turns = [(passage(code, 256), passage(prose, 256)), (passage(second, 256), passage(code, 256))]
-        print_rows(turns, list(model.choices(tokens_of(turns))))
+        print_rows(turns, model.choices(tokens_of(turns)))
     shares = " ".join(f"{share:.2f}" for share in model.right / model.guesses)
     print(f"right guesses by rank: {shares}; in all {model.right.sum() / model.guesses.sum():.2f}", file=sys.stderr)
 

@@ -1,4 +1,5 @@
-//! Replays traces from `bench/traces.py` through the cache policy and three classic ones, and prints a table.
+//! Replays traces from `bench/traces.py` through the cache policy and three classic ones, and prints a table. Its last
+//! column replays them with drafts.
 //!
 //! `cargo run --release -p esker-plan --example cache_sim -- ADMISSION_COST TRACE...`
 //!
@@ -10,20 +11,34 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use esker_plan::cache::{LAST_ROWS, Popularity, Room, Swap};
+use esker_quant::Random;
 
 const CACHED_SHARES: [f64; 3] = [0.125, 0.25, 0.42];
 /// A slow link and a fast one: the share of misses that it takes, and the most other admissions for a token.
 const LINKS: [(f64, usize); 2] = [(0.3, 10), (0.7, 40)];
 
+/// The shares of steps whose draft stands, and that check a wrong one, as with the stand-ins. The others check none.
+const DRAFTS: [f32; 2] = [0.7, 0.15];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Prompt,
+    /// The first row of a decode step.
+    Token,
+    RightDraft,
+    WrongDraft,
+}
+
 struct Trace {
     layers: usize,
     experts: usize,
     used: usize,
-    /// Whether the token is part of a prompt, and its experts as `[layers, used]`.
-    rows: Vec<(bool, Vec<u32>)>,
+    /// Each with its experts, as `[layers, used]`.
+    rows: Vec<(Kind, Vec<u32>)>,
 }
 
 impl Trace {
+    /// Every token is followed by a wrong draft in its place.
     fn read(path: &str) -> Result<Self, Box<dyn Error>> {
         let text = std::fs::read_to_string(path)?;
         let (head, body) = text.split_once('\n').ok_or("no tokens")?;
@@ -32,9 +47,37 @@ impl Trace {
         let mut rows = Vec::new();
         for line in body.lines() {
             let choices: Result<Vec<u32>, _> = line.split_whitespace().skip(1).map(str::parse).collect();
-            rows.push((line.starts_with('p'), choices?));
+            let kind = match line.split_whitespace().next() {
+                Some("p") => Kind::Prompt,
+                Some("t") => Kind::Token,
+                Some("w") => Kind::WrongDraft,
+                _ => return Err("a line starts with none of p, t and w".into()),
+            };
+            rows.push((kind, choices?));
         }
         Ok(Self { layers: rows.first().ok_or("no tokens")?.1.len() / used, experts, used, rows })
+    }
+
+    /// The rows that a run with these `DRAFTS` would have.
+    fn with_drafts(&self, [right, wrong]: [f32; 2]) -> Self {
+        let (mut random, mut rows) = (Random::new(1), Vec::<(Kind, Vec<u32>)>::new());
+        for place in self.rows.chunk_by(|_, next| next.0 == Kind::WrongDraft) {
+            let ((kind, choices), luck) = (&place[0], random.uniform());
+            let is_drafted = *kind == Kind::Token && rows.last().is_some_and(|last| last.0 == Kind::Token);
+            if is_drafted && (right..right + wrong).contains(&luck) {
+                rows.extend_from_slice(&place[1..]);
+            }
+            rows.push((if is_drafted && luck < right { Kind::RightDraft } else { *kind }, choices.clone()));
+        }
+        Self { rows, ..*self }
+    }
+
+    fn steps(&self) -> impl Iterator<Item = &[(Kind, Vec<u32>)]> {
+        self.rows.chunk_by(|last, next| match next.0 {
+            Kind::Prompt => last.0 == Kind::Prompt,
+            Kind::Token => false,
+            Kind::RightDraft | Kind::WrongDraft => true,
+        })
     }
 
     fn choices(&self, row: usize, layer: usize) -> &[u32] {
@@ -43,7 +86,7 @@ impl Trace {
 }
 
 trait Policy {
-    /// Sees these rows: one decoded token, or a whole prompt.
+    /// Sees these rows: a decode step, or a whole prompt.
     fn observe(&mut self, trace: &Trace, rows: Range<usize>);
     /// Picks the swaps that follow `row`.
     fn pick(&mut self, trace: &Trace, row: usize, cached: &[Vec<bool>], room: &Room, swaps: &mut Vec<Swap>);
@@ -54,7 +97,7 @@ trait Policy {
 impl Policy for Popularity {
     fn observe(&mut self, trace: &Trace, rows: Range<usize>) {
         for layer in 0..trace.layers {
-            if trace.rows[rows.start].0 {
+            if trace.rows[rows.start].0 == Kind::Prompt {
                 let all: Vec<_> = rows.clone().flat_map(|row| trace.choices(row, layer)).copied().collect();
                 let mut counts = vec![0; trace.experts];
                 all.iter().for_each(|&expert| counts[expert as usize] += 1);
@@ -65,7 +108,7 @@ impl Policy for Popularity {
                     &all[all.len().saturating_sub(LAST_ROWS * trace.used)..],
                 );
             } else {
-                self.observe_token(layer, trace.choices(rows.start, layer));
+                rows.clone().for_each(|row| self.observe_token(layer, trace.choices(row, layer)));
             }
         }
     }
@@ -97,8 +140,8 @@ struct Classic {
 impl Classic {
     fn new(rule: Rule, trace: &Trace) -> Self {
         let mut uses = vec![vec![(Vec::new(), 0); trace.experts]; trace.layers];
-        for (row, (in_prompt, choices)) in trace.rows.iter().enumerate() {
-            if !(*in_prompt && matches!(rule, Rule::Belady)) {
+        for (row, (kind, choices)) in trace.rows.iter().enumerate() {
+            if !(*kind == Kind::Prompt && matches!(rule, Rule::Belady)) {
                 (0..).zip(choices).for_each(|(i, &expert)| uses[i / trace.used][expert as usize].0.push(row));
             }
         }
@@ -159,7 +202,7 @@ impl Policy for Classic {
 }
 
 struct Outcome {
-    hit_percent: f64,
+    misses_a_token: f64,
     admissions_a_token: f64,
     /// The median, to leave out tokens during which another process had the core.
     time_a_token: Duration,
@@ -170,15 +213,18 @@ fn replay(trace: &Trace, policy: &mut dyn Policy, slots: usize, link: (f64, usiz
     let mut cached = vec![(0..trace.experts).map(|expert| expert < slots).collect::<Vec<_>>(); trace.layers];
     let (free_slots, expert_bytes) = (&vec![0; trace.layers], &vec![1; trace.layers]);
     let room = Room { free_slots, expert_bytes, budget_bytes: budget, admission_cost };
-    let (mut swaps, mut times, mut hits, mut admissions, mut row) = (Vec::<Swap>::new(), Vec::new(), 0, 0, 0);
-    for step in trace.rows.chunk_by(|a, b| a.0 && b.0) {
-        let is_decoded = !step[0].0;
+    let (mut swaps, mut times, mut missed, mut admissions, mut row) = (Vec::<Swap>::new(), Vec::new(), 0, 0, 0);
+    for step in trace.steps() {
+        let is_decoded = step[0].0 == Kind::Token;
         if is_decoded {
             let is_arriving = |layer, expert| swaps.iter().any(|swap| (swap.layer, swap.admit) == (layer, expert));
-            let choices = step[0].1.iter().enumerate().map(|(i, &expert)| (i / trace.used, expert));
-            hits += choices.filter(|&(layer, e)| cached[layer][e as usize] && !is_arriving(layer, e)).count();
             for (layer, cached) in cached.iter_mut().enumerate() {
-                let chosen = trace.choices(row, layer);
+                let mut chosen = trace.choices(row, layer).to_vec();
+                for draft in row + 1..row + step.len() {
+                    let others: Vec<_> = trace.choices(draft, layer).iter().filter(|e| !chosen.contains(e)).collect();
+                    chosen.extend(others);
+                }
+                missed += chosen.iter().filter(|&&e| !cached[e as usize] || is_arriving(layer, e)).count();
                 let mut misses: Vec<_> = chosen.iter().filter(|&&expert| !cached[expert as usize]).collect();
                 misses.truncate((link_share * misses.len() as f64).round() as usize);
                 let victims = if misses.is_empty() { Vec::new() } else { policy.victims(row, layer, cached) };
@@ -200,9 +246,10 @@ fn replay(trace: &Trace, policy: &mut dyn Policy, slots: usize, link: (f64, usiz
         admissions += swaps.len();
     }
     times.sort_unstable();
+    let tokens = trace.rows.iter().filter(|row| matches!(row.0, Kind::Token | Kind::RightDraft)).count() as f64;
     Outcome {
-        hit_percent: 100.0 * hits as f64 / (times.len() * trace.layers * trace.used) as f64,
-        admissions_a_token: admissions as f64 / times.len() as f64,
+        misses_a_token: missed as f64 / tokens,
+        admissions_a_token: admissions as f64 / tokens,
         time_a_token: times[times.len() / 2],
     }
 }
@@ -212,22 +259,26 @@ fn main() -> Result<(), Box<dyn Error>> {
     let cost = arguments.next().and_then(|cost| cost.parse().ok()).ok_or("usage: cache_sim ADMISSION_COST TRACE...")?;
     println!("Hit rate in percent, with separate admissions a token in brackets.\n");
     println!(
-        "| Trace | Cached | Link's share | Esker | LRU | LFU | Belady | Esker, µs a token |\n{}|",
-        "|---".repeat(8)
+        "| Trace | Cached | Link's share | Esker | LRU | LFU | Belady | Esker, µs a token | Misses with drafts |\n{}|",
+        "|---".repeat(9)
     );
     for path in arguments {
-        let trace = Trace::read(&path).map_err(|cause| format!("{path}: {cause}"))?;
+        let all = Trace::read(&path).map_err(|cause| format!("{path}: {cause}"))?;
+        let (trace, drafted) = (all.with_drafts([0.0; 2]), all.with_drafts(DRAFTS));
         for (share, link) in CACHED_SHARES.into_iter().flat_map(|share| LINKS.map(|link| (share, link))) {
             let slots = (share * trace.experts as f64).round() as usize;
             let run = |policy: &mut dyn Policy| replay(&trace, policy, slots, link, cost);
-            let ours = run(&mut Popularity::new(&vec![trace.experts; trace.layers]));
+            let fresh = || Popularity::new(&vec![trace.experts; trace.layers]);
+            let (ours, drafting) = (run(&mut fresh()), replay(&drafted, &mut fresh(), slots, link, cost));
             let others =
                 [Rule::Recency, Rule::Frequency, Rule::Belady].map(|rule| run(&mut Classic::new(rule, &trace)));
             print!("| {path} | {:.1}% | {:.0}% ", 100.0 * share, 100.0 * link.0);
             for outcome in [&ours].into_iter().chain(&others) {
-                print!("| {:.1} ({:.0}) ", outcome.hit_percent, outcome.admissions_a_token);
+                let hit_percent = 100.0 * (1.0 - outcome.misses_a_token / (trace.layers * trace.used) as f64);
+                print!("| {hit_percent:.1} ({:.0}) ", outcome.admissions_a_token);
             }
-            println!("| {:.1} |", ours.time_a_token.as_secs_f64() * 1e6);
+            let more_percent = 100.0 * (drafting.misses_a_token / ours.misses_a_token - 1.0);
+            println!("| {:.1} | {more_percent:+.0}% |", ours.time_a_token.as_secs_f64() * 1e6);
         }
     }
     Ok(())
