@@ -91,6 +91,10 @@ impl Weights {
         self.format.row_bytes(self.cols)
     }
 
+    pub fn bytes(&self) -> usize {
+        self.rows * self.row_bytes()
+    }
+
     pub fn is_grouped(&self) -> bool {
         matches!(self.place, Place::InExpert(_))
     }

@@ -1,4 +1,4 @@
-//! A copy for bytes that only the link will read.
+//! A copy for bytes that no core will read soon: on their way to the link, or from it into storage.
 
 /// Writes `out` round the processor's caches. Its old lines are then not read first, and the link finds the new ones in
 /// RAM, where it would otherwise have to ask a core for each.

@@ -57,7 +57,7 @@ pub struct Blocks {
 impl Blocks {
     pub fn new(catalog: &mut Catalog, model: &Model, range: Range<usize>, cache: CacheShape) -> Result<Self> {
         let (mut layers, mut sequence_bytes, mut other_specs) = (Vec::new(), SequenceBytes::default(), Vec::new());
-        let trunk = &model.layers[..model.layers.len() - usize::from(model.draft.is_some())];
+        let trunk = &model.layers[..model.trunk_layers()];
         for (index, layer) in range.clone().zip(&model.layers[range.clone()]) {
             let ngram = layer
                 .ngram

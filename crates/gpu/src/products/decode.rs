@@ -214,7 +214,7 @@ impl DecodeProduct {
             unsupported(format!("has {format} rows of {cols} values, too long for this card's shared memory"))
         })?;
         let copies = |part: &Part| if part.weights.is_grouped() { uses_per_row } else { 1 };
-        let row_bytes: usize = parts.iter().map(|it| copies(it) * it.weights.rows * it.weights.row_bytes()).sum();
+        let row_bytes: usize = parts.iter().map(|it| copies(it) * it.weights.bytes()).sum();
         let variants = [1, tokens].map(|tokens| {
             let most = if tokens == 1 { 4 } else { 2 };
             let resident = (2..=most).rfind(|&blocks| shared_bytes(tokens) <= hardware.shared_bytes_each(blocks));
@@ -257,7 +257,7 @@ impl DecodeProduct {
         // A small matrix is spread over the whole card before any warp takes a second tile.
         let blocks = own(wave).min(full.max(busy.min(own(2 * self.sms))));
         // More rows make longer blocks, as each further wave would wait for its inputs and first tiles anew.
-        let long_enough = (part.weights.rows * part.weights.row_bytes()).div_ceil(LONG_BLOCK_BYTES);
+        let long_enough = part.weights.bytes().div_ceil(LONG_BLOCK_BYTES);
         let needed = jobs * long_enough.min(own(wave));
         let waves = if needed > 2 * blocks { needed / blocks.max(1) } else { 1 };
         (waves * blocks).max(jobs)
@@ -272,13 +272,12 @@ impl DecodeProduct {
         &Variant { tokens, wave, .. }: &Variant,
     ) -> [usize; MOST_PARTS] {
         let (jobs, cost) = (|part: &Part| self.jobs(part, rows, tokens), |part: &Part| self.cost(part, rows, tokens));
-        let bytes = |part: &Part| jobs(part) * part.weights.rows * part.weights.row_bytes();
+        let bytes = |part: &Part| jobs(part) * part.weights.bytes();
         let (total, all_bytes): (f64, usize) = (parts.iter().map(cost).sum(), parts.iter().map(bytes).sum());
         let mut blocks = [0; MOST_PARTS];
-        parts
-            .iter()
-            .zip(&mut blocks)
-            .for_each(|(part, own)| *own = self.blocks(part, jobs(part), cost(part) / total, wave));
+        for (part, own) in parts.iter().zip(&mut blocks) {
+            *own = self.blocks(part, jobs(part), cost(part) / total, wave);
+        }
         let all: usize = blocks.iter().sum();
         for (part, own) in parts.iter().zip(&mut blocks).skip(1).filter(|(part, _)| part.warps < WARPS) {
             let busy = part.useful_blocks()[0];
