@@ -21,7 +21,7 @@ use esker_model::{Matrix, MatrixStack};
 use esker_quant::Format;
 
 use self::spans::Stager;
-use crate::formats::{SPAN_VALUES, with_decoder};
+use crate::formats::{Book, Decoder, SPAN_VALUES, with_decoder};
 use crate::memory::Grid;
 use crate::simd::Level;
 
@@ -82,8 +82,9 @@ impl Regime {
     }
 
     /// Whether the weights are unpacked into tiles.
-    pub fn is_tiled(self, inputs: usize) -> bool {
-        inputs > if self == Regime::Prompt { tiles::MOST_UNTILED } else { DECODE_ROWS }
+    pub fn is_tiled(self, format: Format, inputs: usize) -> bool {
+        let has_book = with_decoder!(format, Format => !matches!(Format::BOOK, Book::None), false);
+        inputs > if self == Regime::Prompt { tiles::most_untiled(has_book) } else { DECODE_ROWS }
     }
 }
 
@@ -106,8 +107,8 @@ impl Product<'_> {
                 weights.format,
                 Format => match inputs.len() {
                     1 => dots::multiply_one::<Format>(level, self),
-                    count if regime.is_tiled(count) => tiles::multiply(level, Stager::of::<Format>(), self, unpacked),
-                    _ => dots::multiply_few(level, Stager::of::<Format>(), self),
+                    count if regime.is_tiled(weights.format, count) => tiles::multiply(level, Stager::of::<Format>(), self, unpacked),
+                    _ => dots::multiply_few::<Format>(level, self),
                 },
                 floats::multiply(level, self, unpacked)
             )

@@ -147,6 +147,12 @@ pub trait Simd: Copy {
         indices
     }
 
+    /// Adds eight quads of partial sums, each times its own scale, to any of `sum`'s lanes. Any four partial sums
+    /// fit 16 bits together.
+    fn add_small_quads(self, _sum: Self::Floats, _partials: [Self::Ints; 4], _scales: Octet<Self>) -> Self::Floats {
+        unreachable!("only with `SHORT_SUMS`")
+    }
+
     /// Has the value worked out here and now. Otherwise the compiler regroups long integer sums, and runs out of registers.
     #[inline(always)]
     fn settle(self, a: Self::Ints) -> Self::Ints {

@@ -114,8 +114,10 @@ impl Decoder for Q6_K {
 
     #[inline(always)]
     fn scales<S: Simd>(b: Blocks<'_, S>, half: usize) -> Scales<S> {
-        let biased = b.s.xor(b.bits(192, |block| 16 * block + 8 * half, 8), b.s.splat_int(128));
-        b.centred(b.affine(b.halves(|_| 208), biased, 1.0, -128.0), 32)
+        // A signed byte at the top of a lane is 2²⁴ times itself.
+        let (s, tops) = (b.s, b.s.ints(|block| ((2 * block + half) << 24) as u32 | 0x80_8080));
+        let d = s.mul(b.halves(|_| 208), s.splat(1.0 / (1 << 24) as f32));
+        b.centred(s.mul(d, s.convert(s.lookup(b.quads(|_| 192), tops))), 32)
     }
 
     #[inline(always)]

@@ -1,14 +1,12 @@
 //! Quantised weights times a few inputs, straight from RAM.
 //!
 //! One core reads RAM faster in several streams than in one, so the rows are cut into `STREAMS` runs that advance
-//! together, each with prefetches ahead of it. A single input meets the weights in registers, and several meet them
-//! staged; the sums are the same.
+//! together, each with prefetches ahead of it. Each span is decoded into registers, where all inputs meet it.
 
-use bytemuck::Zeroable;
 use esker_device::DECODE_ROWS;
 
 use super::activations::safe_run;
-use super::spans::{Decoded, Scratch, Staged, Stager, decode, for_format};
+use super::spans::{Decoded, Loaded, Scratch, decode, for_format};
 use super::{Product, Span, spans_in};
 use crate::formats::{Book, Decoder};
 use crate::simd::{CACHE_LINE, Level, Simd, dispatch, prefetch, prefetch_bytes, prefetch_near, unroll};
@@ -30,32 +28,44 @@ const fn ahead_bytes(span_bytes: usize) -> usize {
     if 6 * span_bytes < AHEAD_BYTES { (6 * span_bytes).next_multiple_of(CACHE_LINE) } else { AHEAD_BYTES }
 }
 
+/// A span's product, spread over the lanes.
 #[inline(always)]
-fn dot<S: Simd>(s: S, weights: &impl Decoded<S>, x: &Span, half_scales: bool, both_halves_fit: bool) -> S::Floats {
+fn dot<S: Simd, D: Decoder>(s: S, weights: &impl Decoded<S>, x: &Span) -> S::Floats {
     let o = s.octet();
     let [first, second] = weights.scales();
-    let offsets = if half_scales {
+    let offsets = if D::HALF_SCALES {
         o.fma(first.offset, o.load(&x.half_sums[0]), o.mul(second.offset, o.load(&x.half_sums[1])))
     } else {
         o.mul(first.offset, o.load(&x.sums))
     };
     let scales = [o.mul(first.scale, o.load(&x.scales)), o.mul(second.scale, o.load(&x.scales))];
-    let mut sum = s.extend(offsets);
+    let (mut sum, zero) = (s.extend(offsets), s.splat_int(0));
+    let adds_halves = const { !D::HALF_SCALES && safe_run::<S>(D::MAX_CODE) >= 2 };
+    let is_small = const { S::SHORT_SUMS && safe_run::<S>(D::MAX_CODE) >= if D::HALF_SCALES { 4 } else { 8 } };
+    let mut small = [[zero; 4]; 2];
     unroll!(GROUP in [0, 1, 2, 3] {
         if const { GROUP * S::QUADS < 8 } {
-            let (block, zero) = (GROUP * S::QUADS, s.splat_int(0));
-            let [codes, later_codes] = weights.codes::<GROUP>();
+            let (block, [codes, later_codes]) = (GROUP * S::QUADS, weights.codes::<GROUP>());
             let later_x = s.load_ints(&x.codes[1][16 * block..]);
             let partial = s.accumulate(zero, codes, s.load_ints(&x.codes[0][16 * block..]));
-            let later = s.total(s.accumulate(if both_halves_fit && !half_scales { partial } else { zero }, later_codes, later_x));
-            if half_scales {
-                sum = s.fma(s.convert(s.total(partial)), s.spread(scales[0], block), sum);
+            let later = s.accumulate(if adds_halves { partial } else { zero }, later_codes, later_x);
+            if is_small {
+                (small[0][GROUP], small[1][GROUP]) = (partial, later);
+            } else {
+                let mut last = s.total(later);
+                if D::HALF_SCALES {
+                    sum = s.fma(s.convert(s.total(partial)), s.spread(scales[0], block), sum);
+                } else if !adds_halves {
+                    last = s.add_ints(s.total(partial), last);
+                }
+                sum = s.fma(s.convert(last), s.spread(scales[1], block), sum);
             }
-            let last = if half_scales || both_halves_fit { later } else { s.add_ints(s.total(partial), later) };
-            sum = s.fma(s.convert(last), s.spread(scales[1], block), sum);
         }
     });
-    sum
+    if is_small && D::HALF_SCALES {
+        sum = s.add_small_quads(sum, small[0], scales[0]);
+    }
+    if is_small { s.add_small_quads(sum, small[1], scales[1]) } else { sum }
 }
 
 /// A product's rows as streams.
@@ -95,38 +105,58 @@ impl<'a, const COUNT: usize> Streams<'a, COUNT> {
 }
 
 /// # Safety
-/// As for `Product::run`, whose checks have passed.
+/// As for `Product::run`, whose checks have passed. There is one input.
 pub unsafe fn multiply_one<D: Decoder>(level: Level, product: Product<'_>) {
     // SAFETY: passed on from the caller.
-    dispatch!(level, s => for_format::<_, D>(s, #[inline(always)] |s| unsafe {
-        if const { waits_for_ram(D::SPAN_BYTES) } {
-            fused::<_, D, { 2 * STREAMS }>(s, level, product)
-        } else {
-            fused::<_, D, STREAMS>(s, level, product)
-        }
-    }))
+    dispatch!(level, s => unsafe { multiply::<_, D, 1>(s, level, product) })
+}
+
+/// # Safety
+/// As for `Product::run`, whose checks have passed. There are at most `DECODE_ROWS` inputs.
+pub unsafe fn multiply_few<D: Decoder>(level: Level, product: Product<'_>) {
+    // SAFETY: passed on from the caller.
+    dispatch!(level, s => unsafe { multiply::<_, D, DECODE_ROWS>(s, level, product) })
 }
 
 #[inline(always)]
-unsafe fn fused<S: Simd, D: Decoder, const COUNT: usize>(s: S, level: Level, product: Product<'_>) {
-    if const { !S::HAS_REGISTERS } {
-        // SAFETY: passed on from the caller.
-        return unsafe { multiply_few(level, Stager::of::<D>(), product) };
-    }
+unsafe fn multiply<S: Simd, D: Decoder, const MOST_INPUTS: usize>(s: S, level: Level, product: Product<'_>) {
+    // SAFETY: passed on from the caller.
+    for_format::<_, D>(
+        s,
+        #[inline(always)]
+        |s| unsafe {
+            if const { !S::HAS_REGISTERS && MOST_INPUTS == 1 } {
+                multiply_few::<D>(level, product)
+            } else if const { waits_for_ram(D::SPAN_BYTES) } {
+                in_streams::<_, D, MOST_INPUTS, { 2 * STREAMS }>(s, level, product)
+            } else {
+                in_streams::<_, D, MOST_INPUTS, STREAMS>(s, level, product)
+            }
+        },
+    )
+}
+
+#[inline(always)]
+unsafe fn in_streams<S: Simd, D: Decoder, const MOST_INPUTS: usize, const COUNT: usize>(
+    s: S,
+    level: Level,
+    product @ Product { inputs, out, .. }: Product<'_>,
+) {
     let ahead = const { ahead_bytes(D::SPAN_BYTES) };
     let (streams, spans) = (Streams::<COUNT>::start(product, ahead), spans_in(product.weights.cols));
-    // SAFETY: nobody writes the input, and the caller owns `out`.
-    let (x, out) = unsafe { (std::slice::from_raw_parts(product.inputs.spans(0, spans), spans), product.out.write(0)) };
+    let mut rows_of_x = [std::ptr::null(); MOST_INPUTS];
+    let rows_of_x = &mut rows_of_x[..if MOST_INPUTS == 1 { 1 } else { inputs.len() }];
+    rows_of_x.iter_mut().enumerate().for_each(|(input, x)| *x = inputs.spans(input, spans));
     // Seen as a local, it would be cut into single values, and each book row extracted from its vector.
     let mut scratch = [const { Scratch::new() }; STREAMS];
     let scratch = std::hint::black_box(&mut scratch);
     // A span's look-ups wait for its rows to be stored, so those of all streams are stored first. Wider vectors look up
     // from registers.
-    let rows_first = const { S::LANES == 8 && COUNT == STREAMS && !matches!(D::BOOK, Book::None) };
-    let stride = streams.run * streams.row_bytes;
+    let rows_first = const { S::HAS_REGISTERS && S::LANES == 8 && COUNT == STREAMS && !matches!(D::BOOK, Book::None) };
+    let (stride, mut sums) = (streams.run * streams.row_bytes, [[s.zero(); MOST_INPUTS]; COUNT]);
     for row in 0..streams.run {
-        let (mut sums, count) = ([s.zero(); COUNT], streams.count(row));
-        for (span, x) in x.iter().enumerate() {
+        let count = streams.count(row);
+        for span in 0..spans {
             let mut at = row * streams.row_bytes + span * D::SPAN_BYTES;
             let is_inside = at + ahead < stride;
             if rows_first {
@@ -135,7 +165,7 @@ unsafe fn fused<S: Simd, D: Decoder, const COUNT: usize>(s: S, level: Level, pro
                     unsafe { decode::<S, D>(s, streams.data, at + stream * stride, scratch, false) };
                 }
             }
-            for (stream, sum) in sums[..count].iter_mut().enumerate() {
+            for (stream, sums) in sums[..count].iter_mut().enumerate() {
                 let place = streams.data.as_ptr().wrapping_add(at);
                 if is_inside {
                     prefetch_bytes(place.wrapping_add(ahead), D::SPAN_BYTES);
@@ -144,71 +174,47 @@ unsafe fn fused<S: Simd, D: Decoder, const COUNT: usize>(s: S, level: Level, pro
                     prefetch_near(place.wrapping_add(NEAR_BYTES), D::SPAN_BYTES);
                 }
                 let scratch = &mut scratch[if rows_first { stream } else { 0 }];
-                // SAFETY: with `rows_first`, this span has just been decoded into this scratch.
-                let weights = unsafe { decode::<S, D>(s, streams.data, at, scratch, rows_first) };
-                *sum = s.add(*sum, dot(s, &weights, x, D::HALF_SCALES, const { safe_run::<S>(D::MAX_CODE) >= 2 }));
+                // SAFETY: with `rows_first`, this span has just been decoded into this scratch. Each input has so many
+                // spans, and nobody writes them.
+                unsafe {
+                    if const { !S::HAS_REGISTERS } {
+                        let weights = Loaded::staged::<D>(s, level, streams.data, at, scratch);
+                        add_dots::<S, D>(s, &weights, rows_of_x, span, sums);
+                    } else if const { MOST_INPUTS == 1 } {
+                        let weights = decode::<S, D>(s, streams.data, at, scratch, rows_first);
+                        add_dots::<S, D>(s, &weights, rows_of_x, span, sums);
+                    } else {
+                        let weights = Loaded::of(s, &decode::<S, D>(s, streams.data, at, scratch, rows_first));
+                        add_dots::<S, D>(s, &weights, rows_of_x, span, sums);
+                    }
+                }
                 at += stride;
             }
         }
-        for (index, &four) in sums.as_chunks().0.iter().enumerate() {
-            streams.store(index * STREAMS * streams.run + row, s.sums(four), out);
+        for input in 0..rows_of_x.len() {
+            // SAFETY: the caller owns `out`.
+            let out = unsafe { out.write(input) };
+            for (index, sums) in sums.as_chunks_mut::<STREAMS>().0.iter_mut().enumerate() {
+                let mut four = [s.zero(); STREAMS];
+                unroll!(STREAM in [0, 1, 2, 3] { std::mem::swap(&mut four[STREAM], &mut sums[STREAM][input]) });
+                streams.store(index * STREAMS * streams.run + row, s.sums(four), out);
+            }
         }
     }
 }
 
 /// # Safety
-/// As for `Product::run`, whose checks have passed. There are at most `DECODE_ROWS` inputs.
-pub unsafe fn multiply_few(level: Level, format: Stager, product: Product<'_>) {
-    // SAFETY: passed on from the caller.
-    dispatch!(level, s => unsafe { staged(s, level, format, product) })
-}
-
+/// Each of `inputs` has a span of this number, which nobody writes.
 #[inline(always)]
-unsafe fn staged<S: Simd>(s: S, level: Level, format: Stager, product @ Product { inputs, out, .. }: Product<'_>) {
-    let ahead = ahead_bytes(format.span_bytes);
-    let (streams, spans) = (Streams::<STREAMS>::start(product, ahead), spans_in(product.weights.cols));
-    let mut x: [&[Span]; DECODE_ROWS] = [&[]; _];
-    for (input, x) in x[..inputs.len()].iter_mut().enumerate() {
-        // SAFETY: nobody writes the inputs.
-        *x = unsafe { std::slice::from_raw_parts(inputs.spans(input, spans), spans) };
-    }
-    let (mut scratch, mut staged) = (Scratch::new(), [Staged::zeroed(); STREAMS]);
-    let (both_halves_fit, stride) = (safe_run::<S>(format.max_code) >= 2, streams.run * streams.row_bytes);
-    let mut sums = [[s.zero(); DECODE_ROWS]; STREAMS];
-    for row in 0..streams.run {
-        let staged = &mut staged[..streams.count(row)];
-        for span in 0..spans {
-            let at = row * streams.row_bytes + span * format.span_bytes;
-            (format.stage)(level, streams.data, [at, stride], &mut scratch, staged);
-            for (stream, (staged, sums)) in staged.iter().zip(&mut sums).enumerate() {
-                prefetch_bytes(streams.data.as_ptr().wrapping_add(at + stream * stride + ahead), format.span_bytes);
-                let (weights, x) = (&staged.load(s), &x[..inputs.len()]);
-                match (format.half_scales, both_halves_fit) {
-                    (true, _) => add_dots::<S, true, false>(s, weights, x, span, sums),
-                    (false, true) => add_dots::<S, false, true>(s, weights, x, span, sums),
-                    (false, false) => add_dots::<S, false, false>(s, weights, x, span, sums),
-                }
-            }
-        }
-        #[allow(clippy::needless_range_loop, reason = "it is the inner index")]
-        for input in 0..inputs.len() {
-            let mut four = [s.zero(); STREAMS];
-            unroll!(STREAM in [0, 1, 2, 3] { std::mem::swap(&mut four[STREAM], &mut sums[STREAM][input]) });
-            // SAFETY: the caller owns `out`.
-            streams.store(row, s.sums(four), unsafe { out.write(input) });
-        }
-    }
-}
-
-#[inline(always)]
-fn add_dots<S: Simd, const HALF_SCALES: bool, const BOTH_HALVES_FIT: bool>(
+unsafe fn add_dots<S: Simd, D: Decoder>(
     s: S,
     weights: &impl Decoded<S>,
-    inputs: &[&[Span]],
+    inputs: &[*const Span],
     span: usize,
     sums: &mut [S::Floats],
 ) {
     for (sum, x) in sums.iter_mut().zip(inputs) {
-        *sum = s.add(*sum, dot(s, weights, &x[span], HALF_SCALES, BOTH_HALVES_FIT));
+        // SAFETY: promised by the caller.
+        *sum = s.add(*sum, dot::<S, D>(s, weights, unsafe { &*x.add(span) }));
     }
 }

@@ -1,6 +1,8 @@
-//! Decoding spans of weights. Apart from the product with a single input, this is all the code that a format has.
+//! Decoding spans of weights. Apart from the dot products, this is all the code that a format has.
 
 use std::marker::PhantomData;
+
+use bytemuck::Zeroable;
 
 use crate::formats::{Blocks, Book, BookRows, Codes, Decoder, MAX_SPAN_BYTES, Scales, WorkedRows};
 use crate::simd::{Level, Simd, dispatch, unroll};
@@ -38,10 +40,36 @@ impl<S: Simd, D: Decoder> Decoded<S> for Decoding<'_, S, D> {
     }
 }
 
-/// A staged span in registers.
+/// A whole span in registers.
 pub struct Loaded<S: Simd> {
     codes: [[S::Ints; 2]; 4],
     scales: [Scales<S::Octet>; 2],
+}
+
+impl<S: Simd> Loaded<S> {
+    #[inline(always)]
+    pub fn of(s: S, span: &impl Decoded<S>) -> Self {
+        let mut codes = [[s.splat_int(0); 2]; 4];
+        unroll!(GROUP in [0, 1, 2, 3] {
+            if const { GROUP * S::QUADS < 8 } {
+                codes[GROUP] = span.codes::<GROUP>();
+            }
+        });
+        Loaded { codes, scales: span.scales() }
+    }
+
+    /// The span at byte `at`, by a call that spares the compiler another copy of the decoder.
+    #[inline(always)]
+    pub fn staged<D: Decoder>(s: S, level: Level, data: &[u8], at: usize, scratch: &mut Scratch) -> Self {
+        let (o, mut staged) = (s.octet(), Staged::zeroed());
+        stage::<D>(level, data, [at, 0], scratch, std::slice::from_mut(&mut staged));
+        let mut codes = [[s.splat_int(0); 2]; 4];
+        for (group, codes) in codes[..8 / S::QUADS].iter_mut().enumerate() {
+            *codes = staged.codes.each_ref().map(|half| s.load_ints(&half[4 * group * S::LANES..]));
+        }
+        let scales = staged.scales.map(|[scale, offset]| Scales { scale: o.load(&scale), offset: o.load(&offset) });
+        Loaded { codes, scales }
+    }
 }
 
 impl<S: Simd> Decoded<S> for Loaded<S> {
@@ -57,7 +85,7 @@ impl<S: Simd> Decoded<S> for Loaded<S> {
 }
 
 /// A span of weights in memory, laid out like a span of inputs.
-#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[derive(Clone, Copy, bytemuck::Pod, Zeroable)]
 #[repr(C, align(64))]
 pub struct Staged {
     pub codes: [[u8; 128]; 2],
@@ -119,7 +147,7 @@ pub fn for_format<S: Simd, D: Decoder>(s: S, work: impl FnOnce(S)) {
     }
 }
 
-/// What the shared kernels know of a format.
+/// What the tiles know of a format.
 #[derive(Clone, Copy)]
 pub struct Stager {
     pub span_bytes: usize,
@@ -135,6 +163,7 @@ impl Stager {
     }
 }
 
+#[inline(never)]
 fn stage<D: Decoder>(
     level: Level,
     data: &[u8],
@@ -164,21 +193,5 @@ impl Staged {
                 unroll!(HALF in [0, 1] { s.store_ints(codes[HALF], &mut self.codes[HALF][4 * GROUP * S::LANES..]) });
             }
         });
-    }
-
-    #[inline(always)]
-    pub fn load<S: Simd>(&self, s: S) -> Loaded<S> {
-        let o = s.octet();
-        let mut span =
-            Loaded { codes: [[s.splat_int(0); 2]; 4], scales: [Scales { scale: o.zero(), offset: o.zero() }; 2] };
-        unroll!(HALF in [0, 1] {
-            unroll!(GROUP in [0, 1, 2, 3] {
-                if const { GROUP * S::QUADS < 8 } {
-                    span.codes[GROUP][HALF] = s.load_ints(&self.codes[HALF][4 * GROUP * S::LANES..]);
-                }
-            });
-            span.scales[HALF] = Scales { scale: o.load(&self.scales[HALF][0]), offset: o.load(&self.scales[HALF][1]) };
-        });
-        span
     }
 }

@@ -83,7 +83,7 @@ fn sums_do_not_saturate() {
                 }
             }
         }
-        for (count, value) in [(1, 1.0), (1, -1.0), (17, 1.0), (17, -1.0)] {
+        for (count, value) in [1, 2, 17].into_iter().flat_map(|count| [(count, 1.0), (count, -1.0)]) {
             let weights = Weights { format, rows, cols, data: &data };
             Level::all().into_iter().for_each(|level| check(level, weights, &vec![value; count * cols]));
         }

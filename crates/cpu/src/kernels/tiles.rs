@@ -19,8 +19,11 @@ const OFFSETS: usize = 72;
 const LATER_CODES: usize = 32;
 const LATER_SCALES: usize = 16;
 
-/// Up to so many inputs, dot products cost less than turning a panel. On Zen 5 they meet at 4 to 8, by the format.
-pub const MOST_UNTILED: usize = 5;
+/// Up to so many inputs, dot products cost less than turning a panel. On Ice Lake, at either width, they meet at 10 to 12,
+/// and at 5 to 9 with a code book.
+pub fn most_untiled(has_book: bool) -> usize {
+    if has_book { 6 } else { 10 }
+}
 
 const MAX_LANES: usize = 16;
 pub const MAX_PANEL_SPAN_BYTES: usize = 2 * MAX_LANES * COLUMNS * 4;

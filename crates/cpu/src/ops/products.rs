@@ -124,11 +124,11 @@ pub fn multiply(workers: &Workers, matrix: &Matrix, x: Ready<'_>, out: &mut [f32
 unsafe fn multiply_all<const N: usize>(workers: &Workers, all: [Option<&Matrix>; N], x: Ready, outs: [Grid<f32>; N]) {
     let (batches, regime) = (even_parts(0..x.len(), INPUTS_PER_TASK), Regime::of(x.len()));
     let total_bytes = all.iter().flatten().map(|matrix| matrix.rows * matrix.row_bytes()).sum();
-    let (task_bytes, grain) =
-        (task_bytes(total_bytes, workers.threads()), if regime.is_tiled(x.len()) { TILED_ROWS } else { 8 });
+    let task_bytes = task_bytes(total_bytes, workers.threads());
     let mut tasks = 0;
     let parts = all.map(|matrix| {
         let weights = Weights::of(matrix?);
+        let grain = if regime.is_tiled(weights.format, x.len()) { TILED_ROWS } else { 8 };
         let (first_task, rows) = (tasks, (task_bytes / weights.row_bytes()).max(1).next_multiple_of(grain));
         tasks += weights.rows.div_ceil(rows);
         Some((weights, first_task..tasks, rows))

@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::{bytes_of, must_cast, pod_read_unaligned};
 
-use super::{NinthBits, Simd, fetch, permutes};
+use super::{NinthBits, Simd, fetch, permutes, unroll};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Avx2(());
@@ -98,9 +98,13 @@ macro_rules! assemble {
 
 impl Avx2 {
     instructions! {
-        // As floats, the second value is loaded straight into its place.
-        fn pair(self, low: u64, high: u64) -> __m128i {
-            _mm_castpd_si128(_mm_setr_pd(f64::from_bits(low), f64::from_bits(high)))
+        // Value 2 i + q in lane i of quad q.
+        fn deal(self, octet: __m256) -> __m256 {
+            _mm256_permutevar8x32_ps(octet, opaque(self.ints(|lane| (lane % 4 * 2 + lane / 4) as u32)))
+        }
+        // Halves each quad's 16-bit sums: two lanes for those of `a`, and two for those of `b`.
+        fn fold_shorts(self, a: __m256i, b: __m256i) -> __m256 {
+            must_cast(opaque(_mm256_add_epi16(_mm256_blend_epi32::<0b1100_1100>(a, b), _mm256_alignr_epi8::<8>(b, a))))
         }
     }
 }
@@ -136,8 +140,7 @@ impl Simd for Avx2 {
     instructions! {
         fn spread(self, octet: __m256, first: usize) -> __m256 {
             // The calls for one octet share the shuffle that crosses quads.
-            let order = opaque(self.ints(|lane| (lane % 4 * 2 + lane / 4) as u32));
-            _mm256_permutevar_ps(_mm256_permutevar8x32_ps(octet, order), self.splat_int(first as u32 / 2))
+            _mm256_permutevar_ps(self.deal(octet), self.splat_int(first as u32 / 2))
         }
         fn settle(self, a: __m256i) -> __m256i { settle_octet(a) }
         fn splat_int(self, value: u32) -> __m256i { _mm256_set1_epi32(value as i32) }
@@ -148,8 +151,13 @@ impl Simd for Avx2 {
             _mm256_setr_m128i(low, settle_quad(assemble!(lane: 4 5 6 7)))
         }
         fn pick_pairs(self, two_lanes: impl Fn(usize) -> u64 + Copy) -> __m256i {
-            let low = settle_quad(self.pair(two_lanes(0), two_lanes(1)));
-            _mm256_setr_m128i(low, settle_quad(self.pair(two_lanes(2), two_lanes(3))))
+            // Broadcasts are plain loads, and blends need no shuffle unit.
+            let mut all = opaque(_mm256_set1_epi64x(two_lanes(0) as i64));
+            unroll!(PAIR in [1, 2, 3] {
+                let pair = opaque(_mm256_set1_epi64x(two_lanes(PAIR) as i64));
+                all = settle_octet(_mm256_blend_epi32::<{ 3 << (2 * PAIR) }>(all, pair));
+            });
+            all
         }
         fn quads<'a>(self, quad: impl Fn(usize) -> &'a [u8; 16]) -> __m256i {
             _mm256_setr_m128i(must_cast(*quad(0)), must_cast(*quad(1)))
@@ -185,6 +193,13 @@ impl Simd for Avx2 {
             _mm256_add_epi16(partial, _mm256_maddubs_epi16(codes, x))
         }
         fn total(self, partial: __m256i) -> __m256i { _mm256_madd_epi16(partial, _mm256_set1_epi16(1)) }
+        // The multipliers are the scarcer units, so shuffles and additions first leave one lane for each quad.
+        fn add_small_quads(self, sum: __m256, v: [__m256i; 4], scales: __m256) -> __m256 {
+            let (a, b) = (self.fold_shorts(v[0], v[1]), self.fold_shorts(v[2], v[3]));
+            let (evens, odds) = (_mm256_shuffle_ps::<0b10_00_10_00>(a, b), _mm256_shuffle_ps::<0b11_01_11_01>(a, b));
+            let totals = self.total(_mm256_add_epi16(must_cast(evens), must_cast(odds)));
+            self.fma(self.convert(totals), self.deal(scales), sum)
+        }
         fn splat(self, value: f32) -> __m256 { _mm256_set1_ps(value) }
         fn convert(self, ints: __m256i) -> __m256 { _mm256_cvtepi32_ps(ints) }
         fn round(self, a: __m256) -> __m256i { _mm256_cvtps_epi32(a) }

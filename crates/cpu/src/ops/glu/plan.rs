@@ -7,6 +7,8 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::AcqRel;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
+use esker_quant::Format;
+
 use super::Glu;
 use crate::formats::BLOCK_VALUES;
 use crate::kernels::Regime;
@@ -28,6 +30,7 @@ pub struct Batch {
     pub uses: Range<usize>,
     /// By phase: the rows of weights, and the bytes in each.
     shapes: [[usize; 2]; 2],
+    formats: [Format; 2],
     pub hidden_tasks_left: Apart<AtomicUsize>,
 }
 
@@ -74,7 +77,7 @@ impl Batch {
         let rows = (3 * share_rows / 4).min(MOST_TASK_BYTES / row_bytes);
         let rows = if phase == Phase::Hidden { rows.min(LOCAL_FLOATS / INPUTS_PER_TASK) } else { rows };
         let grain = match phase {
-            _ if regime.is_tiled(self.uses.len()) => TILED_ROWS,
+            _ if regime.is_tiled(self.formats[phase as usize], self.uses.len()) => TILED_ROWS,
             Phase::Hidden if share_rows <= HALF_BLOCK => return HALF_BLOCK,
             Phase::Hidden => BLOCK_VALUES,
             Phase::Down => return rows.max(LEAST_TASK_BYTES / row_bytes).max(1).next_multiple_of(GRAIN),
@@ -95,7 +98,8 @@ impl GluPlan {
         self.tasks.clear();
         for (glu, Glu { gate, up, down, uses }) in glus.enumerate().filter(|(_, glu)| !glu.uses.is_empty()) {
             let shapes = [[gate.rows, gate.row_bytes() + up.row_bytes()], [down.rows, down.row_bytes()]];
-            let batch = |uses| Batch { glu, uses, shapes, hidden_tasks_left: Apart::default() };
+            let formats = [gate.format, down.format];
+            let batch = |uses| Batch { glu, uses, shapes, formats, hidden_tasks_left: Apart::default() };
             self.batches.extend(even_parts(uses, INPUTS_PER_TASK).map(batch));
         }
         for phase in [Phase::Hidden, Phase::Down] {
@@ -119,8 +123,6 @@ impl GluPlan {
 
 #[cfg(test)]
 mod tests {
-    use esker_quant::Format;
-
     use super::*;
     use crate::kernels::Weights;
 
