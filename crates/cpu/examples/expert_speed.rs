@@ -113,8 +113,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     let best_streams = 1 << (0..speeds.len()).max_by(|&a, &b| speeds[a].total_cmp(&speeds[b])).unwrap_or(0);
     println!("{} threads at {isa}{}", workers.threads(), if workers.uses_gathers() { ", with gathers" } else { "" });
     println!("RAM read in 1, 2, 4 and 8 streams a thread: {:.1?} GB/s\n", speeds.map(|speed| speed / 1e9));
-    println!("| Format | 8 experts, GB/s | Of RAM read | 1, 2, 4 experts, µs | {PROMPT_ROWS} rows each, GMAC/s |");
-    println!("|---|---|---|---|---|");
+    print!("| Format | 8 experts, GB/s | Of RAM read | 1, 2, 4 experts, µs | 2, 4 rows each, times as long ");
+    println!("| {PROMPT_ROWS} rows each, GMAC/s |\n|---|---|---|---|---|---|");
     let mixed = [Format::IQ2_S, Format::IQ3_XXS]
         .map(|format| (format!("Flash-Next: {format}, IQ4_NL"), layer_of(FLASH_NEXT, format, Format::IQ4_NL)));
     for (name, layer) in FORMATS.map(|it| (it.to_string(), layer_of(QWEN36, it, it))).into_iter().chain(mixed) {
@@ -125,13 +125,15 @@ fn main() -> Result<(), Box<dyn Error>> {
         // Again for each row, since what a shared machine has to spare comes and goes.
         let ceiling = read_speed(&workers, &pool, &mut next_part, best_streams);
         let mut next = 0;
-        let [eight, one, two, four, prompt] = [[8, 1], [1, 1], [2, 1], [4, 1], [8, PROMPT_ROWS]]
-            .map(|shape| expert_time(&workers, &layer, &pool, &mut next, shape));
+        let [eight, one, two, four, two_rows, four_rows, prompt] =
+            [[8, 1], [1, 1], [2, 1], [4, 1], [8, 2], [8, 4], [8, PROMPT_ROWS]]
+                .map(|shape| expert_time(&workers, &layer, &pool, &mut next, shape));
         let speed = 8.0 * expert.len() as f64 / eight;
         let products = (8 * PROMPT_ROWS * 3 * layer.gate.rows * layer.gate.cols) as f64 / prompt;
         let [speed, share, products] = [speed / 1e9, 100.0 * speed / ceiling, products / 1e9];
         let [one, two, four] = [one, two, four].map(|seconds| seconds * 1e6);
-        println!("| {name} | {speed:.1} | {share:.0}% | {one:.0}, {two:.0}, {four:.0} | {products:.0} |");
+        print!("| {name} | {speed:.1} | {share:.0}% | {one:.0}, {two:.0}, {four:.0} ");
+        println!("| {:.2}, {:.2} | {products:.0} |", two_rows / eight, four_rows / eight);
     }
     Ok(())
 }
