@@ -28,7 +28,7 @@ pub trait Simd: Copy {
     const QUADS: usize = Self::LANES / 4;
     /// Whether `accumulate` sums pairs of products in 16 bits, and not fours in 32.
     const SHORT_SUMS: bool;
-    /// Whether a vector is one register. If not, fusing kernels gains nothing.
+    /// Whether a vector is one register. If not, a kernel for a single input gains nothing.
     const HAS_REGISTERS: bool = true;
     type Ints: Pod;
     type Floats: Pod;

@@ -128,9 +128,9 @@ unsafe fn multiply<S: Simd, D: Decoder, const MOST_INPUTS: usize>(s: S, level: L
             if const { !S::HAS_REGISTERS && MOST_INPUTS == 1 } {
                 multiply_few::<D>(level, product)
             } else if const { waits_for_ram(D::SPAN_BYTES) } {
-                in_streams::<_, D, MOST_INPUTS, { 2 * STREAMS }>(s, level, product)
+                in_streams::<_, D, MOST_INPUTS, { 2 * STREAMS }>(s, product)
             } else {
-                in_streams::<_, D, MOST_INPUTS, STREAMS>(s, level, product)
+                in_streams::<_, D, MOST_INPUTS, STREAMS>(s, product)
             }
         },
     )
@@ -139,7 +139,6 @@ unsafe fn multiply<S: Simd, D: Decoder, const MOST_INPUTS: usize>(s: S, level: L
 #[inline(always)]
 unsafe fn in_streams<S: Simd, D: Decoder, const MOST_INPUTS: usize, const COUNT: usize>(
     s: S,
-    level: Level,
     product @ Product { inputs, out, .. }: Product<'_>,
 ) {
     let ahead = const { ahead_bytes(D::SPAN_BYTES) };
@@ -174,18 +173,14 @@ unsafe fn in_streams<S: Simd, D: Decoder, const MOST_INPUTS: usize, const COUNT:
                     prefetch_near(place.wrapping_add(NEAR_BYTES), D::SPAN_BYTES);
                 }
                 let scratch = &mut scratch[if rows_first { stream } else { 0 }];
-                // SAFETY: with `rows_first`, this span has just been decoded into this scratch. Each input has so many
-                // spans, and nobody writes them.
+                // SAFETY: with `rows_first`, this span has just been decoded into this scratch.
+                let weights = unsafe { decode::<S, D>(s, streams.data, at, scratch, rows_first) };
+                // SAFETY: each input has so many spans, and nobody writes them.
                 unsafe {
-                    if const { !S::HAS_REGISTERS } {
-                        let weights = Loaded::staged::<D>(s, level, streams.data, at, scratch);
-                        add_dots::<S, D>(s, &weights, rows_of_x, span, sums);
-                    } else if const { MOST_INPUTS == 1 } {
-                        let weights = decode::<S, D>(s, streams.data, at, scratch, rows_first);
+                    if const { MOST_INPUTS == 1 } {
                         add_dots::<S, D>(s, &weights, rows_of_x, span, sums);
                     } else {
-                        let weights = Loaded::of(s, &decode::<S, D>(s, streams.data, at, scratch, rows_first));
-                        add_dots::<S, D>(s, &weights, rows_of_x, span, sums);
+                        add_dots::<S, D>(s, &Loaded::of(s, &weights), rows_of_x, span, sums);
                     }
                 }
                 at += stride;

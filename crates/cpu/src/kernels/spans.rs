@@ -2,8 +2,6 @@
 
 use std::marker::PhantomData;
 
-use bytemuck::Zeroable;
-
 use crate::formats::{Blocks, Book, BookRows, Codes, Decoder, MAX_SPAN_BYTES, Scales, WorkedRows};
 use crate::simd::{Level, Simd, dispatch, unroll};
 
@@ -57,19 +55,6 @@ impl<S: Simd> Loaded<S> {
         });
         Loaded { codes, scales: span.scales() }
     }
-
-    /// The span at byte `at`, by a call that spares the compiler another copy of the decoder.
-    #[inline(always)]
-    pub fn staged<D: Decoder>(s: S, level: Level, data: &[u8], at: usize, scratch: &mut Scratch) -> Self {
-        let (o, mut staged) = (s.octet(), Staged::zeroed());
-        stage::<D>(level, data, [at, 0], scratch, std::slice::from_mut(&mut staged));
-        let mut codes = [[s.splat_int(0); 2]; 4];
-        for (group, codes) in codes[..8 / S::QUADS].iter_mut().enumerate() {
-            *codes = staged.codes.each_ref().map(|half| s.load_ints(&half[4 * group * S::LANES..]));
-        }
-        let scales = staged.scales.map(|[scale, offset]| Scales { scale: o.load(&scale), offset: o.load(&offset) });
-        Loaded { codes, scales }
-    }
 }
 
 impl<S: Simd> Decoded<S> for Loaded<S> {
@@ -85,7 +70,7 @@ impl<S: Simd> Decoded<S> for Loaded<S> {
 }
 
 /// A span of weights in memory, laid out like a span of inputs.
-#[derive(Clone, Copy, bytemuck::Pod, Zeroable)]
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C, align(64))]
 pub struct Staged {
     pub codes: [[u8; 128]; 2],
@@ -163,7 +148,6 @@ impl Stager {
     }
 }
 
-#[inline(never)]
 fn stage<D: Decoder>(
     level: Level,
     data: &[u8],
