@@ -168,14 +168,14 @@ impl<const N: usize> Simd for Portable<N> {
         from_bytes(|index| if bytes_of(&set)[index] == 0 { 0 } else { value })
     }
 
-    #[inline(never)]
+    // Bytes are taken from their lanes by shifts, which any vector unit has.
+    #[inline]
     fn accumulate(self, mut partial: [u32; N], codes: [u32; N], x: [u32; N]) -> [u32; N] {
-        let mut products = [[0i16; 4]; N];
-        for ((product, &code), &x) in products.as_flattened_mut().iter_mut().zip(bytes_of(&codes)).zip(bytes_of(&x)) {
-            *product = i16::from(code).wrapping_mul((x as i8).into());
-        }
-        for (sum, four) in partial.iter_mut().zip(products) {
-            *sum = four.iter().fold(*sum, |sum, &product| sum.wrapping_add_signed(product.into()));
+        for lane in 0..N {
+            for bit in [0, 8, 16, 24] {
+                let (code, x) = ((codes[lane] >> bit & 0xff) as i32, (x[lane] << (24 - bit)) as i32 >> 24);
+                partial[lane] = partial[lane].wrapping_add_signed(code * x);
+            }
         }
         partial
     }
@@ -211,8 +211,11 @@ impl<const N: usize> Simd for Portable<N> {
     fn load_halves(self, bytes: &[u8]) -> [f32; N] {
         let bits = self.widen_shorts(bytes);
         from_fn(|lane| {
-            // The product moves the exponent's bias from 15 to 127, for subnormal values too.
-            let magnitude = f32::from_bits((bits[lane] & 0x7fff) << 13) * f32::from_bits((127 + 112) << 23);
+            // The exponent's bias goes from 15 to 127. Subnormal halves are common scales, and subnormal floats are slow.
+            let unsigned = bits[lane] & 0x7fff;
+            let (normal, subnormal) =
+                (f32::from_bits((unsigned << 13) + (112 << 23)), unsigned as i32 as f32 / (1 << 24) as f32);
+            let magnitude = if unsigned < 0x400 { subnormal } else { normal };
             let not_finite = if magnitude >= 65536.0 { 0xff << 23 } else { 0 };
             f32::from_bits(magnitude.to_bits() | not_finite | (bits[lane] & 0x8000) << 16)
         })
