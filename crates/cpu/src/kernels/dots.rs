@@ -41,7 +41,12 @@ fn dot<S: Simd, D: Decoder>(s: S, weights: &impl Decoded<S>, x: &Span) -> S::Flo
     let scales = [o.mul(first.scale, o.load(&x.scales)), o.mul(second.scale, o.load(&x.scales))];
     let (mut sum, zero) = (s.extend(offsets), s.splat_int(0));
     let adds_halves = const { !D::HALF_SCALES && safe_run::<S>(D::MAX_CODE) >= 2 };
-    let is_small = const { S::SHORT_SUMS && safe_run::<S>(D::MAX_CODE) >= if D::HALF_SCALES { 4 } else { 8 } };
+    // Not with a code book: on Ice Lake a single input then takes 3% longer.
+    let is_small = const {
+        S::SHORT_SUMS
+            && matches!(D::BOOK, Book::None)
+            && safe_run::<S>(D::MAX_CODE) >= if D::HALF_SCALES { 4 } else { 8 }
+    };
     let mut small = [[zero; 4]; 2];
     unroll!(GROUP in [0, 1, 2, 3] {
         if const { GROUP * S::QUADS < 8 } {
