@@ -46,6 +46,7 @@ pub trait Decoder {
     /// Whether a block's halves have scales of their own.
     const HALF_SCALES: bool = false;
     const BOOK: Book = Book::None;
+    const HAS_BOOK: bool = !matches!(Self::BOOK, Book::None);
 
     /// `S` has eight lanes. `half` is 0 unless the format has `HALF_SCALES`.
     fn scales<S: Simd>(blocks: Blocks<'_, S>, half: usize) -> Scales<S>;

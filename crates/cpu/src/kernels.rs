@@ -21,7 +21,7 @@ use esker_model::{Matrix, MatrixStack};
 use esker_quant::Format;
 
 use self::spans::Stager;
-use crate::formats::{Book, Decoder, SPAN_VALUES, with_decoder};
+use crate::formats::{Decoder, SPAN_VALUES, with_decoder};
 use crate::memory::Grid;
 use crate::simd::Level;
 
@@ -83,7 +83,7 @@ impl Regime {
 
     /// Whether the weights are unpacked into tiles.
     pub fn is_tiled(self, format: Format, inputs: usize) -> bool {
-        let has_book = with_decoder!(format, Format => !matches!(Format::BOOK, Book::None), false);
+        let has_book = with_decoder!(format, Format => Format::HAS_BOOK, false);
         inputs > if self == Regime::Prompt { tiles::most_untiled(has_book) } else { DECODE_ROWS }
     }
 }

@@ -8,7 +8,7 @@ use esker_device::DECODE_ROWS;
 use super::activations::safe_run;
 use super::spans::{Decoded, Loaded, Scratch, decode, for_format};
 use super::{Product, Span, spans_in};
-use crate::formats::{Book, Decoder};
+use crate::formats::Decoder;
 use crate::simd::{CACHE_LINE, Level, Simd, dispatch, prefetch, prefetch_bytes, prefetch_near, unroll};
 
 pub const STREAMS: usize = 4;
@@ -42,11 +42,8 @@ fn dot<S: Simd, D: Decoder>(s: S, weights: &impl Decoded<S>, x: &Span) -> S::Flo
     let (mut sum, zero) = (s.extend(offsets), s.splat_int(0));
     let adds_halves = const { !D::HALF_SCALES && safe_run::<S>(D::MAX_CODE) >= 2 };
     // Not with a code book: on Ice Lake a single input then takes 3% longer.
-    let is_small = const {
-        S::SHORT_SUMS
-            && matches!(D::BOOK, Book::None)
-            && safe_run::<S>(D::MAX_CODE) >= if D::HALF_SCALES { 4 } else { 8 }
-    };
+    let is_small =
+        const { S::SHORT_SUMS && !D::HAS_BOOK && safe_run::<S>(D::MAX_CODE) >= if D::HALF_SCALES { 4 } else { 8 } };
     let mut small = [[zero; 4]; 2];
     unroll!(GROUP in [0, 1, 2, 3] {
         if const { GROUP * S::QUADS < 8 } {
@@ -156,7 +153,7 @@ unsafe fn in_streams<S: Simd, D: Decoder, const MOST_INPUTS: usize, const COUNT:
     let scratch = std::hint::black_box(&mut scratch);
     // A span's look-ups wait for its rows to be stored, so those of all streams are stored first. Wider vectors look up
     // from registers.
-    let rows_first = const { S::HAS_REGISTERS && S::LANES == 8 && COUNT == STREAMS && !matches!(D::BOOK, Book::None) };
+    let rows_first = const { S::HAS_REGISTERS && S::LANES == 8 && COUNT == STREAMS && D::HAS_BOOK };
     let (stride, mut sums) = (streams.run * streams.row_bytes, [[s.zero(); MOST_INPUTS]; COUNT]);
     for row in 0..streams.run {
         let count = streams.count(row);

@@ -125,7 +125,7 @@ pub unsafe fn decode<'a, S: Simd, D: Decoder>(
 /// Calls `work` with `s`, compiled once for each way in which `s` may read the format's code book.
 #[inline(always)]
 pub fn for_format<S: Simd, D: Decoder>(s: S, work: impl FnOnce(S)) {
-    if const { matches!(D::BOOK, Book::None) } {
+    if const { !D::HAS_BOOK } {
         work(s);
     } else {
         s.with_fixed_look_ups(const { matches!(D::BOOK, Book::Planes) }, work);
