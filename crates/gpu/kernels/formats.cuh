@@ -5,15 +5,19 @@
 //   scale(s, h)    and, where OFFSET is set, offset(s, h): a value is scale q + offset
 // SPLIT says that the two halves of a group differ in scale, and then BOUND is a power of two that no |q| exceeds.
 // CODED_OFFSET says that the eight groups' offsets are offset_unit() offset_code(s), and that a code is a whole number below 256.
+// PAIRED says that groups 2 p and 2 p + 1 share their bytes, and that decode_pair(p) gives both for little more than one.
 // A scale has at most 22 significant bits.
 #pragma once
 #include "intrinsics.cuh"
 
 constexpr u32 EACH_BYTE = 0x01010101u;
 
+// Eight words, and each half's scale and offset.
+struct Group { u32 words[8]; float scales[2], offsets[2]; };
+
 template <int VALUES_, int BYTES_, int BOUND_ = 0, bool OFFSET_ = false, int BOOK_BYTES_ = 0> struct Block {
     static constexpr int VALUES = VALUES_, BYTES = BYTES_, BOUND = BOUND_, BOOK_BYTES = BOOK_BYTES_;
-    static constexpr bool FLOAT = false, SPLIT = BOUND_ > 0, OFFSET = OFFSET_, CODED_OFFSET = false;
+    static constexpr bool FLOAT = false, SPLIT = BOUND_ > 0, OFFSET = OFFSET_, CODED_OFFSET = false, PAIRED = false;
     // Matrices start on 16 bytes, so a block is as aligned as its size.
     static constexpr int ALIGN = (BYTES & -BYTES) < 16 ? (BYTES & -BYTES) : 16;
 
@@ -183,7 +187,7 @@ struct Q3_K : Block<256, 110, 4> {
 
 // The header that Q4_K and Q5_K share: two F16 factors, then eight 6-bit scales and eight 6-bit minimums.
 template <int BYTES_> struct SixBitScales : Block<256, BYTES_, 0, true> {
-    static constexpr bool CODED_OFFSET = true;
+    static constexpr bool CODED_OFFSET = true, PAIRED = true;
 
     DEVICE float code(int s, int which) const {
         u32 own = this->word_at(0, 1 + which), late = this->word_at(0, 3) >> 4 * which;
@@ -194,16 +198,56 @@ template <int BYTES_> struct SixBitScales : Block<256, BYTES_, 0, true> {
     DEVICE float offset_code(int s) const { return code(s, 1); }
     DEVICE float offset(int s, int) const { return offset_unit() * offset_code(s); }
     DEVICE u32 low_bits(int at, int s, int h, int t) const { return this->nibbles(at + 32 * (s / 2) + 16 * h, s % 2, t); }
+
+    DEVICE void scale_pair(Group (&groups)[2], u32 p) const {
+        const Words4 header = *(const Words4*)this->base;
+        // The bytes of both scales and both minimums, side by side.
+        const u32 pick = p % 2 ? 0x7632 : 0x5410, own = __byte_perm(header.at[1], header.at[2], pick);
+        const u32 late = __byte_perm(header.at[3], header.at[3] >> 4, pick);
+        const u32 codes = p < 2 ? own & 63 * EACH_BYTE : (late & 15 * EACH_BYTE) | (own >> 2 & 48 * EACH_BYTE);
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            groups[i].scales[0] = half_to_float((u16)header.at[0]) * (float)(u8)(codes >> 8 * i);
+            groups[i].offsets[0] = -half_to_float((u16)(header.at[0] >> 16)) * (float)(u8)(codes >> (16 + 8 * i));
+        }
+    }
 };
 
 struct Q4_K : SixBitScales<144> {
     DEVICE u32 word(int s, int h, int t) const { return low_bits(16, s, h, t); }
+
+    // The high nibbles stay where they are, and flipping their top bit makes them 16 (q - 8).
+    DEVICE void decode_pair(Group (&groups)[2], u32 p) const {
+        const Words4* from = (const Words4*)(base + 16) + 2 * p;
+        const Words4 both[2] = {from[0], from[1]};
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            const u32 word = both[i / 4].at[i % 4];
+            groups[0].words[i] = word & 15 * EACH_BYTE, groups[1].words[i] = (word & 0xf0 * EACH_BYTE) ^ 0x80 * EACH_BYTE;
+        }
+        scale_pair(groups, p);
+        groups[1].offsets[0] = fmaf(8.0f, groups[1].scales[0], groups[1].offsets[0]), groups[1].scales[0] *= 1.0f / 16;
+    }
 };
 
 struct Q5_K : SixBitScales<176> {
     DEVICE u32 word(int s, int h, int t) const {
         u32 high = word_at(16 + 16 * h, t);
         return low_bits(48, s, h, t) | (__funnelshift_r(high, high, s + 28) & 16 * EACH_BYTE);
+    }
+
+    // One turn brings both fifth bits into place, if the second group's values are doubled.
+    DEVICE void decode_pair(Group (&groups)[2], u32 p) const {
+        const Words4 *fifths = (const Words4*)(base + 16), *from = (const Words4*)(base + 48) + 2 * p;
+        const Words4 high[2] = {fifths[0], fifths[1]}, both[2] = {from[0], from[1]};
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            const u32 word = both[i / 4].at[i % 4], turned = __funnelshift_r(high[i / 4].at[i % 4], high[i / 4].at[i % 4], 2 * p + 28);
+            groups[0].words[i] = (word & 15 * EACH_BYTE) | (turned & 16 * EACH_BYTE);
+            groups[1].words[i] = (word >> 3 & 30 * EACH_BYTE) | (turned & 32 * EACH_BYTE);
+        }
+        scale_pair(groups, p);
+        groups[1].scales[0] *= 0.5f;
     }
 };
 
@@ -323,7 +367,7 @@ struct IQ1_M : Block<256, 56, 16, false, 16384> {
 // A float format gives value i of 16 aligned bytes.
 template <int BYTES_> struct Floats {
     static constexpr int VALUES = 1, BYTES = BYTES_, BOOK_BYTES = 0;
-    static constexpr bool FLOAT = true;
+    static constexpr bool FLOAT = true, PAIRED = false;
 };
 
 struct F32 : Floats<4> {
@@ -355,7 +399,19 @@ template <class F> DEVICE F view_block(const u8* aligned, u32 offset, const u8* 
     return block;
 }
 
+template <class F> DEVICE Group decode_group(const F& block, int s) {
+    Group group;
+#pragma unroll
+    for (int i = 0; i < 8; i++) group.words[i] = block.word(s, i / 4, i % 4);
+#pragma unroll
+    for (int h = 0; h < (F::SPLIT ? 2 : 1); h++) {
+        group.scales[h] = block.scale(s, h);
+        if constexpr (F::OFFSET) group.offsets[h] = block.offset(s, h);
+    }
+    return group;
+}
+
 // The whole block of threads starts copying F's code book; it arrives with the next commit.
 template <class F, int THREADS> DEVICE void fetch_book(u8* shared, const u8* book) {
-    for (int at = 16 * threadIdx.x; at < F::BOOK_BYTES; at += 16 * THREADS) copy_async(shared + at, book + at);
+    for (u32 at = 16 * threadIdx.x; F::BOOK_BYTES && at < F::BOOK_BYTES; at += 16 * THREADS) copy_async(shared + at, book + at);
 }

@@ -40,22 +40,7 @@ struct Parameters {
     u32 adds;          // to so many streams of what the outputs hold
 };
 
-// A block's job, and its place among the `blocks` that work on it. The first `heavy` jobs, which have several uses, get
-// more blocks than the others. There are at least as many blocks as uses.
-struct Share {
-    u32 job, place, blocks;
-
-    DEVICE Share(u32 block, u32 all_blocks, u32 jobs, u32 heavy = 0) {
-        constexpr u32 LIGHT = 2, HEAVY = 3;
-        auto weight_before = [&](u32 job) { return LIGHT * job + (HEAVY - LIGHT) * min(job, heavy); };
-        const u32 total = weight_before(jobs), at = block * total / all_blocks;
-        job = at < HEAVY * heavy ? at / HEAVY : heavy + (at - HEAVY * heavy) / LIGHT;
-        const u32 first = (weight_before(job) * all_blocks + total - 1) / total;
-        place = block - first, blocks = (weight_before(job + 1) * all_blocks + total - 1) / total - first;
-    }
-};
-
-template <class F, int COLS, Source SOURCE, bool GROUPED, int LANES, int SEGMENT_UNITS, int WARPS, int STAGES>
+template <class F, int COLS, Source SOURCE, bool GROUPED, int LANES, int SEGMENT_UNITS, int WARPS, int STAGES, bool WHOLE_TILES>
 struct Product {
     // A unit is what one lane takes at a time.
     static constexpr int UNIT = F::FLOAT ? 16 / F::BYTES : 32, UNITS = COLS / UNIT;
@@ -70,27 +55,33 @@ struct Product {
     static constexpr int STAGE_BYTES = (TILE_BYTES + (WHOLE_LINES ? 4 : 131) + 127) / 128 * 128;
     enum { PIECES_END = TILE_BYTES + (ALIGNED ? 0 : 15) + (WHOLE_LINES ? 0 : 112) };
     static constexpr int ROUNDS = (COLS + 8 * THREADS - 1) / (8 * THREADS);
+    // With TWINS, the lanes of two rows join, and each takes two neighbouring units of both. Those share their bytes and
+    // their header, and the rows share the inputs, which halves the reads of shared memory.
+    static constexpr bool TWINS = F::PAIRED && TILE_ROWS > 1;
+    static constexpr int SIDE = TWINS ? 2 : 1, ROUND_UNITS = SIDE * SIDE * LANES;
     static constexpr u32 SLICES = SOURCE == StreamNorm ? STREAMS : 1;
     // A lane meets the same units of the inputs in every tile, and reading them from shared memory is a fifth of its work
     // there for each token. So it holds those of as many tokens as it has registers for. Older cards have none to spare.
-    static constexpr int LANE_UNITS = (SEGMENT_UNITS + LANES - 1) / LANES;
+    static constexpr int LANE_UNITS = SIDE * ((SEGMENT_UNITS + ROUND_UNITS - 1) / ROUND_UNITS);
     static DEVICE constexpr int held_tokens() {
         // A warp has one tile of a hyper-connection's matrices, and most experts have one use.
         if (__CUDA_ARCH__ < 800 || F::FLOAT || SEGMENTS > 1 || SOURCE == StreamNorm || SOURCE == LowRank) return 0;
         const bool needs_no_decoding = F::BYTES == RegroupedQ8_0::BYTES && F::VALUES == RegroupedQ8_0::VALUES;
-        const int units = needs_no_decoding && SOURCE == Norm ? 2 * TOKENS : TOKENS > 1 ? 5 : 0, most = GROUPED ? 1 : TOKENS;
+        const int units = needs_no_decoding && SOURCE == Norm ? 2 * TOKENS : TOKENS > 1 ? 5 : TWINS ? 2 : 0, most = GROUPED ? 1 : TOKENS;
         return units / LANE_UNITS < most ? units / LANE_UNITS : most;
     }
     static constexpr int HELD = held_tokens();
     static_assert(SOURCE != LowRank || TILE_ROWS >= PADDED_STREAMS, "a tile has all streams of a column");
     static_assert(SEGMENTS == 1 || TILE_ROWS == 1, "a tile is contiguous");
 
-    // The halves of each group lie apart, so that neighbouring lanes read neighbouring banks.
+    // The halves of each group lie apart, and so do a lane's two units, so that neighbouring lanes read neighbouring banks.
+    static DEVICE u32 place_of(u32 unit) { return unit / SIDE + unit % SIDE * (UNITS / SIDE); }
     struct alignas(16) RoundedRow { Words4 halves[2][COLS / 32]; GroupScale scales[COLS / 32]; };
     struct Unit { Words4 halves[2]; GroupScale scale; };
     typedef Unit Held[HELD ? LANE_UNITS : 1][HELD ? HELD : 1];
     struct alignas(16) Shared {
         u8 stages[WARPS][STAGES][STAGE_BYTES];
+        Duty duty;
         float squares[TOKENS][THREADS / 32], by_stream[TOKENS][MOST_STREAMS];
         u8 book[F::BOOK_BYTES + 16];
         u8 inputs[TOKENS][F::FLOAT ? 4 * COLS : sizeof(RoundedRow)];
@@ -109,7 +100,7 @@ struct Product {
         const u64 start = tile_start(tile, segment);
         const int skew = ALIGNED ? 0 : (int)start & 15;
         const int bytes = SEGMENTS > 1 ? min(SEGMENT_BYTES, ROW_BYTES - segment * SEGMENT_BYTES)
-                                       : (int)min((u32)TILE_ROWS, rows - tile * TILE_ROWS) * ROW_BYTES;
+                          : WHOLE_TILES ? TILE_BYTES : (int)min((u32)TILE_ROWS, rows - tile * TILE_ROWS) * ROW_BYTES;
         const int before = lead_in_line(matrix + start), own = 16 * (int)(threadIdx.x % 32) - before;
         stage += own + before, matrix += start + (own - skew);
 #pragma unroll
@@ -165,8 +156,8 @@ struct Product {
                     if (8 * eighth < COLS) store_eight((float*)shared.inputs[first_token + token] + 8 * eighth, x[token][i]);
                 } else if (8 * eighth < COLS) {
                     RoundedRow& to = *(RoundedRow*)shared.inputs[first_token + token];
-                    ((Words2*)&to.halves[eighth / 2 % 2][eighth / 4])[eighth % 2] = rounded[token][i].bytes;
-                    if (eighth % 4 == 0) to.scales[eighth / 4] = rounded[token][i].scale;
+                    ((Words2*)&to.halves[eighth / 2 % 2][place_of(eighth / 4)])[eighth % 2] = rounded[token][i].bytes;
+                    if (eighth % 4 == 0) to.scales[place_of(eighth / 4)] = rounded[token][i].scale;
                 }
             }
             if (is_normed(SOURCE) && is_last && threadIdx.x % 32 == 0) shared.squares[first_token + token][threadIdx.x / 32] = squares[token];
@@ -188,68 +179,85 @@ struct Product {
 
     static DEVICE Unit input_unit(const Shared& shared, int token, u32 unit) {
         const RoundedRow& x = *(const RoundedRow*)shared.inputs[token];
-        return {{x.halves[0][unit], x.halves[1][unit]}, x.scales[unit]};
+        return {{x.halves[0][place_of(unit)], x.halves[1][place_of(unit)]}, x.scales[place_of(unit)]};
     }
 
-    // Adds the lane's unit from `first` on of the row at byte `row` of the stage, which is unit `unit` of the inputs.
-    template <int COUNT>
-    static DEVICE void add_unit(float (&sums)[TOKENS], const Shared& shared, const Unit (&held)[HELD ? HELD : 1], const u8* stage, u32 row, u32 first, u32 unit) {
-        const u32 own = threadIdx.x % LANES;
-        if constexpr (F::FLOAT) {
-            Words4 weights = ((const Words4*)(stage + row))[first + own];
+    // Where number `i` of a lane's units lies in a segment: so far from the start of its round, which starts so far in.
+    static DEVICE u32 own_unit(int i) { return threadIdx.x % (SIDE * LANES) * SIDE + i % SIDE; }
+    static DEVICE constexpr u32 round_start(int i) { return i / SIDE * ROUND_UNITS; }
+
+    template <int COUNT> static DEVICE void add_floats(float (&sums)[TOKENS], const Shared& shared, const Words4& weights, u32 unit) {
 #pragma unroll
-            for (int token = 0; token < COUNT; token++) {
+        for (int token = 0; token < COUNT; token++) {
 #pragma unroll
-                for (int four = 0; four < UNIT / 4; four++) {
-                    Floats4 x = ((const Floats4*)shared.inputs[token])[unit * (UNIT / 4) + four];
+            for (int four = 0; four < UNIT / 4; four++) {
+                Floats4 x = ((const Floats4*)shared.inputs[token])[unit * (UNIT / 4) + four];
 #pragma unroll
-                    for (int i = 0; i < 4; i++) sums[token] = fmaf(F::value(weights, 4 * four + i), x.at[i], sums[token]);
-                }
-            }
-        } else {
-            constexpr u32 GROUPS = F::VALUES / 32;
-            // Kept apart from the lane's own offset, the round's is a constant in each load.
-            const u32 ahead = first / GROUPS * F::BYTES, local = first % GROUPS + own;
-            F block = view_block<F>(stage, row + local / GROUPS * F::BYTES + ahead % 4, shared.book);
-            block.base += ahead & ~3u;
-            int s = local % GROUPS;
-            u32 words[2][4];
-#pragma unroll
-            for (int i = 0; i < 8; i++) words[i / 4][i % 4] = block.word(s, i / 4, i % 4);
-#pragma unroll
-            for (int token = 0; token < COUNT; token++) {
-                const Unit x = token < HELD ? held[token < HELD ? token : 0] : input_unit(shared, token, unit);
-                GroupScale scale = x.scale;
-                int dots[2] = {}, totals[2] = {};
-#pragma unroll
-                for (int h = 0; h < 2; h++) {
-                    Words4 half = x.halves[h];
-#pragma unroll
-                    for (int t = 0; t < 4; t++) {
-                        dots[h] = dot4(words[h][t], half.at[t], dots[h]);
-                        if constexpr (F::SPLIT && F::OFFSET) totals[h] = dot4(EACH_BYTE, half.at[t], totals[h]);
-                    }
-                }
-                float sum = F::SPLIT ? fmaf(block.scale(s, 0), (float)dots[0], block.scale(s, 1) * (float)dots[1])
-                                     : block.scale(s, 0) * (float)(dots[0] + dots[1]);
-                if constexpr (F::SPLIT && F::OFFSET) {
-                    sum = fmaf(block.offset(s, 0), (float)totals[0], fmaf(block.offset(s, 1), (float)totals[1], sum));
-                } else if constexpr (F::OFFSET) {
-                    sums[token] = fmaf(block.offset(s, 0), scale.sum, sums[token]);
-                }
-                sums[token] = fmaf(sum, scale.step, sums[token]);
+                for (int i = 0; i < 4; i++) sums[token] = fmaf(F::value(weights, 4 * four + i), x.at[i], sums[token]);
             }
         }
     }
 
     template <int COUNT>
-    static DEVICE void add_segment(float (&sums)[TOKENS], const Shared& shared, const Held& held, const u8* stage, u32 row, int segment) {
+    static DEVICE void add_group(float (&sums)[TOKENS], const Shared& shared, const Unit (&held)[HELD ? HELD : 1], const Group& group, u32 unit) {
 #pragma unroll
-        for (int first = 0; first < SEGMENT_UNITS; first += LANES) {
-            u32 local = first + threadIdx.x % LANES, unit = segment * SEGMENT_UNITS + local;
-            constexpr bool WHOLE = SEGMENT_UNITS % LANES == 0 && UNITS % SEGMENT_UNITS == 0;
-            if (WHOLE || (local < SEGMENT_UNITS && unit < UNITS)) add_unit<COUNT>(sums, shared, held[HELD ? first / LANES : 0], stage, row, first, unit);
+        for (int token = 0; token < COUNT; token++) {
+            const Unit x = token < HELD ? held[token < HELD ? token : 0] : input_unit(shared, token, unit);
+            int dots[2] = {}, totals[2] = {};
+#pragma unroll
+            for (int i = 0; i < 8; i++) {
+                const int h = i / 4, own = F::SPLIT || !TWINS ? h : 0;
+                dots[own] = dot4(group.words[i], x.halves[h].at[i % 4], dots[own]);
+                if constexpr (F::SPLIT && F::OFFSET) totals[h] = dot4(EACH_BYTE, x.halves[h].at[i % 4], totals[h]);
+            }
+            float sum = F::SPLIT ? fmaf(group.scales[0], (float)dots[0], group.scales[1] * (float)dots[1])
+                                 : group.scales[0] * (float)(dots[0] + dots[1]);
+            if constexpr (F::SPLIT && F::OFFSET) {
+                sum = fmaf(group.offsets[0], (float)totals[0], fmaf(group.offsets[1], (float)totals[1], sum));
+            } else if constexpr (F::OFFSET) {
+                sums[token] = fmaf(group.offsets[0], x.scale.sum, sums[token]);
+            }
+            sums[token] = fmaf(sum, x.scale.step, sums[token]);
+        }
+    }
+
+    // Adds the lane's units from number `round` on, of the row at byte `row` of the stage. The first is `unit` of the inputs.
+    template <int COUNT>
+    static DEVICE void add_round(float (&sums)[TOKENS], const Shared& shared, const Held& held, const u8* stage, u32 row, int round, u32 unit) {
+        const u32 first = round_start(round);
+        if constexpr (F::FLOAT) {
+            add_floats<COUNT>(sums, shared, ((const Words4*)(stage + row))[first + own_unit(0)], unit);
+        } else {
+            constexpr u32 GROUPS = F::VALUES / 32;
+            // Kept apart from the lane's own offset, the round's is a constant in each load.
+            const u32 ahead = first / GROUPS * F::BYTES, local = first % GROUPS + own_unit(0);
+            F block = view_block<F>(stage, row + local / GROUPS * F::BYTES + ahead % 4, shared.book);
+            block.base += ahead & ~3u;
+            Group groups[SIDE];
+            if constexpr (TWINS) block.decode_pair(groups, local % GROUPS / 2);
+            else groups[0] = decode_group(block, local % GROUPS);
+#pragma unroll
+            for (int i = 0; i < SIDE; i++) add_group<COUNT>(sums, shared, held[HELD ? round + i : 0], groups[i], unit + i);
+        }
+    }
+
+    template <int COUNT>
+    static DEVICE void add_segment(float (&sums)[TOKENS], const Shared& shared, const Held& held, const u8* stage, u32 row, int segment) {
+        const u32 twin_row = threadIdx.x & LANES ? row - ROW_BYTES : row + ROW_BYTES;
+        float twin_sums[TOKENS] = {};
+#pragma unroll
+        for (int round = 0; round < LANE_UNITS; round += SIDE) {
+            const u32 local = round_start(round) + own_unit(0), unit = segment * SEGMENT_UNITS + local;
+            constexpr bool WHOLE = SEGMENT_UNITS % ROUND_UNITS == 0 && UNITS % SEGMENT_UNITS == 0;
+            if (WHOLE || (local < SEGMENT_UNITS && unit < UNITS)) {
+                add_round<COUNT>(sums, shared, held, stage, row, round, unit);
+                if constexpr (TWINS) add_round<COUNT>(twin_sums, shared, held, stage, twin_row, round, unit);
+            }
             if constexpr (SEGMENT_UNITS > 4 * LANES) settle(sums);
+        }
+        if constexpr (TWINS) {
+#pragma unroll
+            for (int token = 0; token < COUNT; token++) sums[token] += __shfl_xor_sync(ALL_LANES, twin_sums[token], LANES);
         }
     }
 
@@ -266,13 +274,14 @@ struct Product {
         if (!GROUPED && p.adds > 1) {
             for (u32 stream = threadIdx.x % LANES; stream < p.adds; stream += LANES) add_alone(to + stream * part.rows, by_stream[stream] * sum);
         } else if (threadIdx.x % LANES == 0) {
-            if (p.adds) add_alone(to, sum); else *to = sum;
+            if (!GROUPED && p.adds) add_alone(to, sum); else *to = sum;
         }
     }
 
     static DEVICE void run(const Parameters& p, const Part& part, u32 block) {
         Shared& shared = *(Shared*)shared_memory();
-        const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+        // The shuffle tells the compiler that a warp's lanes agree, and so on all that follows from this.
+        const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
         Share share(block, part.blocks, part.jobs);
         const u32 slice = share.job % SLICES, first_token = share.job / SLICES * TOKENS;
         Eight gains[ROUNDS];
@@ -293,12 +302,14 @@ struct Product {
         u8* keep_at = nullptr;
         u32 count, uses[TOKENS];
         if constexpr (GROUPED) {
-            Job job = load_job(p.jobs + share.job);
+            if (warp == 0) find_duty(shared.duty, p.jobs, part.jobs, block, part.blocks, TOKENS > 1);
+            __syncthreads();
+            const Job job = shared.duty.job;
+            share = shared.duty.share;
             if (job.listed == 0) {
                 if (!p.jobs_are_new) await_earlier_kernels();
                 return copy_wait<0>();
             }
-            if (job.listed != part.jobs) share = Share(block, part.blocks, job.listed, TOKENS > 1 ? job.heavy : 0), job = load_job(p.jobs + share.job);
             if (job.keep_at) keep_at = (u8*)weights + job.keep_at;
             weights += job.address;
             count = job.count;
@@ -367,7 +378,7 @@ struct Product {
         if constexpr (HELD > 0) {
 #pragma unroll
             for (int i = 0; i < LANE_UNITS * HELD; i++) {
-                held[i / HELD][i % HELD] = input_unit(shared, i % HELD, min(i / HELD * LANES + lane % LANES, UNITS - 1u));
+                held[i / HELD][i % HELD] = input_unit(shared, i % HELD, min(round_start(i / HELD) + own_unit(i / HELD), UNITS - 1u));
             }
         }
 
@@ -402,7 +413,7 @@ struct Product {
             for (int token = 0; token < TOKENS; token++) {
                 if (token && token >= count) break;
                 float sum = (GROUPED && token ? warp_sum<LANES>(sums[token]) : sums[token]) * factors[token];
-                const bool wanted = row < rows;
+                const bool wanted = WHOLE_TILES || row < rows;
                 if constexpr (SOURCE == LowRank) {
                     sum = wanted ? sigmoid(sum) * gated[token] * shared.by_stream[token][row % PADDED_STREAMS] : 0;
 #pragma unroll

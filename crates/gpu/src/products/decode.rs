@@ -27,6 +27,9 @@ const BLOCK_BYTES: usize = 49 << 10;
 
 const LINE_BYTES: usize = 128;
 
+/// `Duty` of `jobs.cuh`.
+const DUTY_BYTES: usize = 48;
+
 /// A unit for each lane in the widest format, and what keeps the link to memory busy.
 const TILE_BYTES: [usize; 2] = [1088, 2900];
 
@@ -167,13 +170,15 @@ impl Part {
 
     fn bytes_beside_tiles(Weights { format, cols, .. }: Weights, tokens: usize) -> usize {
         let input = if format.is_float() { 4 * cols } else { (cols / 32 * 40).next_multiple_of(16) };
-        code_book(format).map_or(0, <[i8]>::len) + 16 + tokens * (input + 4 * WARPS + 4 * MOST_STREAMS)
+        code_book(format).map_or(0, <[i8]>::len) + 16 + DUTY_BYTES + tokens * (input + 4 * WARPS + 4 * MOST_STREAMS)
     }
 
     fn arguments(&self) -> String {
         let Self { weights, lanes, segment_units, warps, stages, .. } = self;
         let (source, grouped) = (self.source.number_and_name().1, weights.is_grouped());
-        format!("{},{},{source},{grouped},{lanes},{segment_units},{warps},{stages}", weights.decoder(), weights.cols)
+        let (decoder, cols) = (weights.decoder(), weights.cols);
+        let whole_tiles = weights.rows.is_multiple_of(32 / lanes);
+        format!("{decoder},{cols},{source},{grouped},{lanes},{segment_units},{warps},{stages},{whole_tiles}")
     }
 }
 
