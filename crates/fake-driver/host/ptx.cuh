@@ -29,6 +29,9 @@ using namespace common;
 
 DEVICE u32 reversed_signs(u32 bytes) { return (__builtin_bswap32(bytes) >> 7 & 0x01010101u) * 255; }
 
+// Reads, so that an address outside the card's buffers faults.
+DEVICE void prefetch_l2(const void* global) { (void)*(const volatile u8*)global; }
+
 #if __CUDA_ARCH__ >= 610
 DEVICE int dp4a(u32 a, u32 b, int c) { return dot_bytes(a, b, c); }
 #endif

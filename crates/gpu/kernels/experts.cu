@@ -251,6 +251,8 @@ struct CombineParameters {
     float* residual;
     Handshake* handshake;       // null if the cores are done already
     Mailbox* mailbox;
+    const u8* ahead;            // the weights that are read next
+    u64 ahead_bytes;
     u32 shared_logit_stride;
     float scale;
 };
@@ -259,13 +261,23 @@ struct CombineParameters {
 constexpr u64 PATIENCE_NS = 1000000000;
 
 // The first block to come watches for all. Reads of one word cross the link in turn, and each waits behind any copy.
-DEVICE void await_cores(Handshake* handshake, const Mailbox* mailbox, u32 ticket) {
-    if (threadIdx.x == 0) {
+// The card's memory would be idle meanwhile, so the other warps bring the next weights into its cache.
+DEVICE void await_cores(const CombineParameters& p, u32 ticket) {
+    Handshake* handshake = p.handshake;
+    __shared__ volatile bool is_answered;
+    if (threadIdx.x == 0) is_answered = false;
+    __syncthreads();
+    if (threadIdx.x >= 32) {
+        constexpr u32 LINE = 128, FETCHERS = 96;
+        const u32 own = (blockIdx.y * gridDim.x + blockIdx.x) * FETCHERS + threadIdx.x - 32, all = gridDim.x * gridDim.y * FETCHERS;
+        for (u32 at = LINE * own; at < p.ahead_bytes && !is_answered; at += LINE * all) prefetch(p.ahead + at);
+    } else if (threadIdx.x == 0) {
         const bool watches = atomicExch(&handshake->watched, ticket) != ticket;
         const u64 start = nanoseconds();
-        while (!is_released(watches ? &mailbox->answered : &handshake->answered, ticket) && !*(volatile u32*)&handshake->timed_out) {
+        while (!is_released(watches ? &p.mailbox->answered : &handshake->answered, ticket) && !*(volatile u32*)&handshake->timed_out) {
             if (nanoseconds() - start > PATIENCE_NS) *(volatile u32*)&handshake->timed_out = 1;
         }
+        is_answered = true;
         if (watches) __threadfence(), *(volatile u32*)&handshake->answered = ticket;
     }
     __syncthreads();
@@ -284,7 +296,7 @@ extern "C" __global__ void __launch_bounds__(128) combine(const CombineParameter
         weights[rank] = __ldcg(p.weights + use);
     }
     u32 ticket = p.handshake ? __ldcg(&p.handshake->awaited) : 0;
-    if (ticket) await_cores(p.handshake, p.mailbox, ticket);
+    if (ticket) await_cores(p, ticket);
     await_earlier_kernels();
     if (col >= WIDTH) return;
 

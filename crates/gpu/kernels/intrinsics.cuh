@@ -73,6 +73,13 @@ DEVICE bool is_released(const u32* at, u32 word) {
 #endif
 }
 
+// Asks for memory to be brought into the cache that all multiprocessors share. AMD's cards have no such instruction.
+DEVICE void prefetch(const void* global) {
+#ifndef __HIP__
+    ptx::prefetch_l2(global);
+#endif
+}
+
 // Starts a copy of 16 aligned bytes. It is done once `copy_wait` leaves no more than the later commits pending.
 DEVICE void copy_async(void* shared, const void* global) {
 #if __CUDA_ARCH__ >= 800

@@ -34,6 +34,8 @@ DEVICE u32 reversed_signs(u32 bytes) {
     return bytes;
 }
 
+DEVICE void prefetch_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" :: "l"(global)); }
+
 DEVICE u64 nanoseconds() {
     u64 t;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t));

@@ -207,6 +207,11 @@ impl Catalog {
         Constant(start)
     }
 
+    /// Where the next constant will be.
+    pub fn end(&self) -> Constant {
+        Constant(self.bytes)
+    }
+
     pub fn constant_bytes(&self) -> usize {
         self.bytes
     }
@@ -231,7 +236,8 @@ impl Catalog {
             kernel.prefer_carve_out(100)?;
             Ok((kernel, *shared_bytes as u32))
         };
-        Ok(Queue { stream, kernels: self.kernels.iter().map(load).collect::<Result<_>>()?, constants })
+        let kernels = self.kernels.iter().map(load).collect::<Result<_>>()?;
+        Ok(Queue { stream, kernels, constants, constant_bytes: self.bytes })
     }
 }
 
@@ -252,6 +258,7 @@ pub struct Queue {
     pub stream: Stream,
     kernels: Vec<(Kernel, u32)>,
     constants: u64,
+    constant_bytes: usize,
 }
 
 /// When a kernel may start.
@@ -280,6 +287,12 @@ impl Queue {
     /// A constant's address, or null.
     pub fn address(&self, constant: impl Into<Option<Constant>>) -> u64 {
         constant.into().map_or(0, |constant| constant.address(self.constants))
+    }
+
+    /// The address and size of as many constants as the card's cache keeps. Large cards hold a line in both its halves.
+    pub fn cacheable_from(&self, first: Constant) -> [u64; 2] {
+        let room = self.stream.context().card().l2_bytes as usize / 2;
+        [self.address(first), room.min(self.constant_bytes - first.0) as u64]
     }
 
     pub fn place(&self, place: Place) -> u64 {

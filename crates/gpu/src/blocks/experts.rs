@@ -7,7 +7,7 @@ use esker_quant::Format;
 
 use super::routing::*;
 use super::{Landing, Reader};
-use crate::catalog::{Catalog, Place, Queue, Start, Weights};
+use crate::catalog::{Catalog, Constant, Place, Queue, Start, Weights};
 use crate::products::{Batches, DecodeProduct, Job, Jobs, MOST_PARTS, Operands, Preparation, Source, Tiles};
 use crate::scratch::{Extent, Pass, Rows, Scratch};
 use crate::slow_reads::SlowReads;
@@ -56,6 +56,8 @@ pub struct ExpertBlock {
     down: Tiles,
     shared: Option<SharedTiles>,
     for_cores: Preparation,
+    /// Constants lie in the order of their use, so those from here on are read next.
+    ahead: Constant,
 }
 
 /// The matrices within each expert: those of its first product, and of its second.
@@ -123,6 +125,7 @@ impl ExpertBlock {
                 down: Tiles::new(catalog, Source::Glu, &shared_down),
             }),
             for_cores: Preparation::new(catalog, source, width),
+            ahead: catalog.end(),
             reader,
             width,
             count,
@@ -302,7 +305,10 @@ impl ExpertBlock {
     pub fn combine(&self, queue: &Queue, pass: &Pass, wiring: &Wiring) -> Result<()> {
         let ([_, outputs, _, shared_output], logits, sink) =
             (self.buffers(pass), self.logits(pass), self.reader.sink(pass));
+        let [ahead, ahead_bytes] = queue.cacheable_from(self.ahead);
         let parameters = CombineParameters {
+            ahead,
+            ahead_bytes,
             outputs: outputs.address,
             core_outputs: wiring.core_outputs,
             on_cores: self.own_uses(pass, pass.scratch.on_cores),

@@ -101,6 +101,8 @@ pub struct CombineParameters {
     pub residual: u64,
     pub handshake: u64,
     pub mailbox: u64,
+    pub ahead: u64,
+    pub ahead_bytes: u64,
     pub shared_logit_stride: u32,
     pub scale: f32,
 }
