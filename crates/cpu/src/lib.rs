@@ -16,6 +16,7 @@ mod simd;
 #[cfg(test)]
 mod tests;
 mod tower;
+mod warming;
 mod workers;
 
 pub use device::{Cpu, RamNeeds};

@@ -106,10 +106,11 @@ impl Shared {
         }
     }
 
-    fn serve(&self, scratch: &mut Buffer<f32>) {
+    fn serve(&self, scratch: &mut Buffer<f32>, mut pastime: impl FnMut() -> bool) {
         while !self.closing.load(Relaxed) {
             let mut polls = 0u32;
             wait_until(|| {
+                while !self.has_work() && pastime() {}
                 polls = polls.saturating_add(1);
                 self.has_work() || polls > PATIENCE && !self.spinning.load(Relaxed)
             });
@@ -144,8 +145,12 @@ pub struct Pool {
 
 impl Pool {
     /// The caller counts as one of `threads`. It is not pinned, since the threads that it starts would inherit that,
-    /// but the first core is left to it.
-    pub fn new(threads: usize, topology: &Topology) -> Result<Pool> {
+    /// but the first core is left to it. `pastime` gives each of the others, by its number among them, something brief to
+    /// do again and again while it waits for a job, and until that returns false.
+    pub fn new<P>(threads: usize, topology: &Topology, pastime: impl Fn(usize) -> P) -> Result<Pool>
+    where
+        P: FnMut() -> bool + Send + 'static,
+    {
         let scratch = || Buffer::new(LOCAL_FLOATS + UNPACKED_BYTES / size_of::<f32>());
         let nothing: &Task<'static> = &|_, _| {};
         let shared = Arc::new(Shared {
@@ -162,11 +167,11 @@ impl Pool {
         let processors = topology.worker_order();
         for index in 1..threads {
             let processor = (threads <= processors.len()).then(|| processors[index]);
-            let (shared, mut scratch) = (pool.shared.clone(), scratch()?);
+            let (shared, mut scratch, pastime) = (pool.shared.clone(), scratch()?, pastime(index - 1));
             let helper = thread::Builder::new().name(format!("esker-worker-{index}")).spawn(move || {
                 // A thread that may not be pinned still works.
                 let _ = processor.map(esker_os::pin_thread);
-                shared.serve(&mut scratch);
+                shared.serve(&mut scratch, pastime);
             });
             let refused = |cause| Error::Fault(format!("cannot start {threads} threads ({cause}); lower --threads"));
             pool.helpers.push(helper.map_err(refused)?);

@@ -11,6 +11,7 @@ use crate::memory::Grid;
 use crate::ops::glu::{Glu, GluPlan};
 use crate::pool::{Local, Pool, lock};
 use crate::simd::{Level, Simd, dispatch};
+use crate::warming::{Expected, Warmer};
 
 /// More than any processor has, and few enough to start.
 const MAX_THREADS: usize = 1024;
@@ -19,6 +20,7 @@ pub struct Workers {
     isa: Isa,
     pub(crate) level: Level,
     pool: Pool,
+    expected: Arc<Expected>,
     misses: Mutex<MissScratch>,
 }
 
@@ -52,7 +54,12 @@ impl Workers {
             let cure = format!("give --threads a number from 1 to {MAX_THREADS}");
             return Err(Error::Unsupported(format!("cannot run on {threads} threads; {cure}")));
         }
-        Ok(Arc::new(Workers { isa, level, pool: Pool::new(threads, &topology)?, misses: Mutex::default() }))
+        let expected = Arc::new(Expected::default());
+        let pool = Pool::new(threads, &topology, |helper| {
+            let mut warmer = Warmer::new(expected.clone(), helper, threads - 1);
+            move || warmer.advance()
+        })?;
+        Ok(Arc::new(Workers { isa, level, pool, expected, misses: Mutex::default() }))
     }
 
     pub fn threads(&self) -> usize {
@@ -142,6 +149,10 @@ impl Cores for Workers {
         };
         // SAFETY: the jobs' uses were checked to be disjoint, and nothing else holds `hidden` or `out`.
         unsafe { plan.run((self, beside), jobs.len(), &glu, x.picked(inputs), hidden, Grid::new(out, width)) };
+    }
+
+    fn expect(&self, experts: &mut dyn Iterator<Item = &[u8]>) {
+        self.expected.add_list(experts);
     }
 
     fn parallel(&self, count: usize, task: &(dyn Fn(usize) + Sync)) {

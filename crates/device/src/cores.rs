@@ -51,6 +51,10 @@ pub trait Cores: Send + Sync {
         self.run_experts(misses, out);
     }
 
+    /// Names the experts that the next layer but one will probably leave to the cores, the likeliest first. Workers that
+    /// are awake may fetch them while they wait.
+    fn expect(&self, _experts: &mut dyn Iterator<Item = &[u8]>) {}
+
     /// Calls `task` for every index below `count`, on all workers.
     fn parallel(&self, count: usize, task: &(dyn Fn(usize) + Sync));
 

@@ -40,6 +40,10 @@ impl Trust {
         Some(self.right[rank] * self.punctual).filter(|&chance| chance > 0.5)
     }
 
+    pub fn is_mostly_right(&self, rank: usize) -> bool {
+        self.right[rank] > 0.5
+    }
+
     pub fn observe_guess(&mut self, rank: usize, was_right: bool) {
         self.right[rank] += (f64::from(was_right) - self.right[rank]) / GUESSES;
     }

@@ -60,7 +60,7 @@ struct Plain(Cell<usize>);
 unsafe impl Sync for Plain {}
 
 fn pool(threads: usize) -> Pool {
-    Pool::new(threads, &esker_os::Topology).unwrap()
+    Pool::new(threads, &esker_os::Topology, |_| || false).unwrap()
 }
 
 /// Each task of each job must run once, see what the caller wrote before, and be seen by it after.

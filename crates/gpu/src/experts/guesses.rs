@@ -7,7 +7,7 @@
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use esker_device::{Error, Result};
+use esker_device::{Cores, Error, Result};
 use esker_plan::guesses::{DISTANCE, Trust};
 use esker_plan::share::MissCosts;
 
@@ -56,6 +56,7 @@ pub struct Sources<'a> {
     pub cache: &'a Cache,
     pub store: &'a Store,
     pub link: &'a Stream,
+    pub cores: &'a dyn Cores,
     /// Of the layer that is guessed at.
     pub costs: MissCosts,
     /// For the layer that guesses to read an expert over the link.
@@ -215,13 +216,17 @@ impl Guesses {
 
     /// From now on the link is `busy` for so many seconds, and the layer's experts are `due` in so many.
     fn send(&mut self, layer: usize, busy: f64, due: f64, sources: &Sources) -> Result<()> {
-        let (&Sources { cache, store, link, costs, .. }, missing) = (sources, &self.missing[layer]);
+        let (&Sources { cache, store, link, cores, costs, .. }, missing) = (sources, &self.missing[layer]);
         let is_pinned = |guess: &&Guess| cache.entries(layer)[guess.expert as usize] != IN_RAM;
+        let weights = |expert| &store.weights(layer)[store.offset(layer, expert)..][..cache.shapes[layer].bytes_each];
         let likely = missing.iter().filter(is_pinned).filter_map(|it| Some((it.expert, self.trust.chance(it.rank)?)));
         let chances = likely.clone().map(|(_, chance)| chance).take(self.landing.places());
         let copies = esker_plan::guesses::copies(&costs, missing.len(), chances, due - busy);
-        for (place, (expert, _)) in likely.take(copies).enumerate() {
-            let bytes = &store.weights(layer)[store.offset(layer, expert)..][..cache.shapes[layer].bytes_each];
+        let copied = likely.take(copies).map(|(expert, _)| expert);
+        let left = missing.iter().filter(|it| copied.clone().all(|expert| expert != it.expert));
+        cores.expect(&mut left.filter(|it| self.trust.is_mostly_right(it.rank)).map(|it| weights(it.expert)));
+        for (place, expert) in copied.enumerate() {
+            let bytes = weights(expert);
             let patience_us = (1e6 * PATIENCE * (busy + (place + 1) as f64 * costs.link)) as u16;
             self.promises = self.promises.wrapping_add(1);
             // SAFETY: no place in RAM is refilled where steps guess, and the store waits for the card to unpin.

@@ -265,6 +265,7 @@ impl Tier {
             cache,
             store: &self.store,
             link,
+            cores: &*self.cores,
             costs: self.decode_costs(posted.by + DISTANCE),
             read_seconds: self.costs[posted.by].link_read,
         };
