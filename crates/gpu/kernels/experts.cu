@@ -38,11 +38,12 @@ struct ChooseParameters {
     u32 place_bytes;
 };
 
-// Tells the cores which experts to run, and gives them the normed rows. The whole block calls this.
-DEVICE void post_to_cores(const ChooseParameters& p, u32 core_uses) {
+// Tells the cores which experts to run, and gives them the normed rows that have a bit in `wanted`. The whole block calls this.
+DEVICE void post_to_cores(const ChooseParameters& p, u32 core_uses, u32 wanted) {
     __shared__ float squares[8];
     const u32 ticket = p.handshake->last_ticket % 0x7fffffffu + 1;
-    for (u32 row = 0; row < p.rows; row++) {
+    for (; wanted; wanted &= wanted - 1) {
+        const u32 row = __ffs(wanted) - 1;
         constexpr int ROUNDS = (WIDTH + 1023) / 1024;
         Floats4 x[ROUNDS];
         float sum = 0;
@@ -86,7 +87,7 @@ struct Seat {
 // The routing of a decode step, in one block.
 extern "C" __global__ void __launch_bounds__(256) choose(const ChooseParameters p) {
     __shared__ u64 table[EXPERTS];
-    __shared__ u32 rows_of[EXPERTS], chosen[256], by_warp[2][8];
+    __shared__ u32 rows_of[EXPERTS], chosen[256], by_warp[2][8], core_rows;
     __shared__ Seat seats[EXPERTS];
     __shared__ Vacancies vacancies;
     __shared__ Promises promises;
@@ -96,6 +97,7 @@ extern "C" __global__ void __launch_bounds__(256) choose(const ChooseParameters 
     const Promise own_promise = Promises::own(p.board);
     for (u32 e = use; e < EXPERTS; e += 256) table[e] = __ldcg(p.table + e), rows_of[e] = 0;
     for (u32 i = use; i <= uses; i += 256) link_share[i] = p.link_share[i];
+    if (use == 0) core_rows = 0;
     __syncthreads();
     await_earlier_kernels();
 
@@ -138,6 +140,7 @@ extern "C" __global__ void __launch_bounds__(256) choose(const ChooseParameters 
         const u32 promised = pinned.total >> 16, order = is_promised ? pinned.before >> 16 : promised + (pinned.before & 0xffff);
         over_link = min(pinned.total & 0xffff, (u32)link_share[misses - promised]);
         seat.is_for_cores = leads_miss && (entry == IN_RAM || order >= promised + over_link);
+        if (seat.is_for_cores) atomicOr(&core_rows, rows_of[expert]);
         if (leads_miss && !seat.is_for_cores) {
             atomicAdd(&p.handshake->link_uses, total);
             if (order < vacancies.count) keep_at = vacancies.take(order, expert, p.vacancies, p.table);
@@ -170,7 +173,7 @@ extern "C" __global__ void __launch_bounds__(256) choose(const ChooseParameters 
             if (within == 0) own_job = &job, job.count = min(p.job_tokens, total - earlier), job.keep_at = keep_at;
         }
     }
-    if (core_uses) post_to_cores(p, core_uses);
+    if (core_uses) post_to_cores(p, core_uses, core_rows);
     else if (use == 0) p.handshake->awaited = 0;
     if (!own_job) return;
 

@@ -78,7 +78,8 @@ struct Product {
     static DEVICE u32 place_of(u32 unit) { return unit / SIDE + unit % SIDE * (UNITS / SIDE); }
     struct alignas(16) RoundedRow { Words4 halves[2][COLS / 32]; GroupScale scales[COLS / 32]; };
     struct Unit { Words4 halves[2]; GroupScale scale; };
-    typedef Unit Held[HELD ? LANE_UNITS : 1][HELD ? HELD : 1];
+    // A lane's way to each token's inputs: their slot in shared memory, and what it holds of them.
+    struct Held { u32 slots[TOKENS]; Unit units[HELD ? LANE_UNITS : 1][HELD ? HELD : 1]; };
     struct alignas(16) Shared {
         u8 stages[WARPS][STAGES][STAGE_BYTES];
         Duty duty;
@@ -120,7 +121,7 @@ struct Product {
     // would make one's loads and shuffles wait for another's. Rounding ignores a common factor, so the norm's factor is
     // left for the end.
     template <int GROUP, int BATCH>
-    static DEVICE void load_batch(Shared& shared, const Part& part, const u32 (&uses)[TOKENS], const Eight (&gains)[ROUNDS],
+    static DEVICE void load_batch(Shared& shared, const Part& part, const u32 (&inputs)[TOKENS], const Eight (&gains)[ROUNDS],
                                   float (&squares)[GROUP], int first_token, int first_round) {
         const bool is_last = first_round + BATCH == ROUNDS;
         Eight x[GROUP][BATCH] = {};
@@ -131,7 +132,7 @@ struct Product {
             if (8 * (round + 1) * THREADS > COLS && col >= COLS) continue;
 #pragma unroll
             for (int token = 0; token < GROUP; token++) {
-                const u32 use = uses[first_token + token], input = GROUPED ? use / part.uses_per_input : use;
+                const u32 input = inputs[first_token + token];
                 x[token][i] = load_source(SOURCE, part.input + (u64)input * part.input_stride, COLS, col, STREAMS, part.input_stride / STREAMS);
             }
         }
@@ -166,19 +167,19 @@ struct Product {
 
     // In batches as large as the registers allow.
     template <int COUNT>
-    static DEVICE void load_inputs(Shared& shared, const Part& part, const u32 (&uses)[TOKENS], const Eight (&gains)[ROUNDS]) {
+    static DEVICE void load_inputs(Shared& shared, const Part& part, const u32 (&inputs)[TOKENS], const Eight (&gains)[ROUNDS]) {
         constexpr int BATCH = ROUNDS > 3 ? 1 : ROUNDS, MOST = 9 / BATCH;
         constexpr int GROUP = COUNT <= MOST ? COUNT : COUNT % 2 || MOST < 2 ? 1 : 2;
 #pragma unroll
         for (int token = 0; token < COUNT; token += GROUP) {
             float squares[GROUP] = {};
 #pragma unroll
-            for (int round = 0; round < ROUNDS; round += BATCH) load_batch<GROUP, BATCH>(shared, part, uses, gains, squares, token, round);
+            for (int round = 0; round < ROUNDS; round += BATCH) load_batch<GROUP, BATCH>(shared, part, inputs, gains, squares, token, round);
         }
     }
 
-    static DEVICE Unit input_unit(const Shared& shared, int token, u32 unit) {
-        const RoundedRow& x = *(const RoundedRow*)shared.inputs[token];
+    static DEVICE Unit input_unit(const Shared& shared, u32 slot, u32 unit) {
+        const RoundedRow& x = *(const RoundedRow*)shared.inputs[slot];
         return {{x.halves[0][place_of(unit)], x.halves[1][place_of(unit)]}, x.scales[place_of(unit)]};
     }
 
@@ -186,12 +187,12 @@ struct Product {
     static DEVICE u32 own_unit(int i) { return threadIdx.x % (SIDE * LANES) * SIDE + i % SIDE; }
     static DEVICE constexpr u32 round_start(int i) { return i / SIDE * ROUND_UNITS; }
 
-    template <int COUNT> static DEVICE void add_floats(float (&sums)[TOKENS], const Shared& shared, const Words4& weights, u32 unit) {
+    template <int COUNT> static DEVICE void add_floats(float (&sums)[TOKENS], const Shared& shared, const Held& held, const Words4& weights, u32 unit) {
 #pragma unroll
         for (int token = 0; token < COUNT; token++) {
 #pragma unroll
             for (int four = 0; four < UNIT / 4; four++) {
-                Floats4 x = ((const Floats4*)shared.inputs[token])[unit * (UNIT / 4) + four];
+                Floats4 x = ((const Floats4*)shared.inputs[held.slots[token]])[unit * (UNIT / 4) + four];
 #pragma unroll
                 for (int i = 0; i < 4; i++) sums[token] = fmaf(F::value(weights, 4 * four + i), x.at[i], sums[token]);
             }
@@ -199,15 +200,15 @@ struct Product {
     }
 
     template <int COUNT>
-    static DEVICE void add_group(float (&sums)[TOKENS], const Shared& shared, const Unit (&held)[HELD ? HELD : 1], const Group& group, u32 unit) {
+    static DEVICE void add_group(float (&sums)[TOKENS], const Shared& shared, const Held& held, const Group& group, int own, u32 unit) {
 #pragma unroll
         for (int token = 0; token < COUNT; token++) {
-            const Unit x = token < HELD ? held[token < HELD ? token : 0] : input_unit(shared, token, unit);
+            const Unit x = token < HELD ? held.units[HELD ? own : 0][token < HELD ? token : 0] : input_unit(shared, held.slots[token], unit);
             int dots[2] = {}, totals[2] = {};
 #pragma unroll
             for (int i = 0; i < 8; i++) {
-                const int h = i / 4, own = F::SPLIT || !TWINS ? h : 0;
-                dots[own] = dot4(group.words[i], x.halves[h].at[i % 4], dots[own]);
+                const int h = i / 4, chain = TWINS ? 0 : h;
+                dots[chain] = dot4(group.words[i], x.halves[h].at[i % 4], dots[chain]);
                 if constexpr (F::SPLIT && F::OFFSET) totals[h] = dot4(EACH_BYTE, x.halves[h].at[i % 4], totals[h]);
             }
             float sum = F::SPLIT ? fmaf(group.scales[0], (float)dots[0], group.scales[1] * (float)dots[1])
@@ -226,7 +227,7 @@ struct Product {
     static DEVICE void add_round(float (&sums)[TOKENS], const Shared& shared, const Held& held, const u8* stage, u32 row, int round, u32 unit) {
         const u32 first = round_start(round);
         if constexpr (F::FLOAT) {
-            add_floats<COUNT>(sums, shared, ((const Words4*)(stage + row))[first + own_unit(0)], unit);
+            add_floats<COUNT>(sums, shared, held, ((const Words4*)(stage + row))[first + own_unit(0)], unit);
         } else {
             constexpr u32 GROUPS = F::VALUES / 32;
             // Kept apart from the lane's own offset, the round's is a constant in each load.
@@ -237,7 +238,7 @@ struct Product {
             if constexpr (TWINS) block.decode_pair(groups, local % GROUPS / 2);
             else groups[0] = decode_group(block, local % GROUPS);
 #pragma unroll
-            for (int i = 0; i < SIDE; i++) add_group<COUNT>(sums, shared, held[HELD ? round + i : 0], groups[i], unit + i);
+            for (int i = 0; i < SIDE; i++) add_group<COUNT>(sums, shared, held, groups[i], round + i, unit + i);
         }
     }
 
@@ -293,9 +294,15 @@ struct Product {
         fetch_book<F, THREADS>(shared.book, part.book);
         copy_commit();
 
-        // With one row, every expert's first product has the same input, which is older than the choice of experts.
-        constexpr bool EARLY_INPUT = KERNELS_OVERLAP && GROUPED && TOKENS == 1 && SOURCE != Glu;
-        if constexpr (EARLY_INPUT) load_inputs<TOKENS>(shared, part, {}, gains);
+        // The inputs of the experts' first product are older than the choice of experts. Where all rows have room, they
+        // are loaded meanwhile, each to the slot of its row. Else a job's tokens have a slot each.
+        const bool is_early = KERNELS_OVERLAP && GROUPED && SOURCE != Glu && (TOKENS == 1 || (p.tokens <= TOKENS && part.jobs == p.tokens * part.uses_per_input));
+        if (is_early) {
+            u32 firsts[TOKENS];
+#pragma unroll
+            for (u32 row = 0; row < TOKENS; row++) firsts[row] = min(row, p.tokens - 1);
+            load_inputs<TOKENS>(shared, part, firsts, gains);
+        }
         if (p.jobs_are_new) await_earlier_kernels();
 
         const u8* weights = part.weights;
@@ -323,6 +330,13 @@ struct Product {
         }
 #pragma unroll
         for (int token = 1; token < TOKENS; token++) uses[token] = token < count ? uses[token] : uses[0];
+        u32 inputs[TOKENS];
+        Held held;
+#pragma unroll
+        for (u32 token = 0; token < TOKENS; token++) {
+            inputs[token] = GROUPED && SOURCE != Glu ? uses[token] / part.uses_per_input : uses[token];
+            held.slots[token] = is_early && TOKENS > 1 ? inputs[token] : token;
+        }
 
         // A warp's item i is segment i mod SEGMENTS of its tile number i / SEGMENTS.
         const u32 first_tile = warp * share.blocks + share.place;
@@ -350,10 +364,10 @@ struct Product {
         }
         // The sums of absent tokens come from whatever shared memory holds, and are not written.
         constexpr int FEW = GROUPED || TOKENS < 4 ? 1 : 2;
-        if constexpr (!EARLY_INPUT) {
-            if (FEW < TOKENS && count <= FEW) load_inputs<FEW>(shared, part, uses, gains);
-            else if (TOKENS > 3 && !GROUPED && count == 3) load_inputs<(TOKENS > 3 ? 3 : 1)>(shared, part, uses, gains);
-            else load_inputs<TOKENS>(shared, part, uses, gains);
+        if (!is_early) {
+            if (FEW < TOKENS && count <= FEW) load_inputs<FEW>(shared, part, inputs, gains);
+            else if (TOKENS > 3 && !GROUPED && count == 3) load_inputs<(TOKENS > 3 ? 3 : 1)>(shared, part, inputs, gains);
+            else load_inputs<TOKENS>(shared, part, inputs, gains);
         }
         if (fetches) shared.by_stream[own_token][own_stream] = by_stream;
         copy_wait<STAGES>();
@@ -366,7 +380,7 @@ struct Product {
             if constexpr (is_normed(SOURCE)) {
                 float squares = 0;
 #pragma unroll
-                for (int w = 0; w < THREADS / 32; w++) squares += shared.squares[token][w];
+                for (int w = 0; w < THREADS / 32; w++) squares += shared.squares[held.slots[token]][w];
                 factors[token] *= rsqrtf(fmaf(squares, 1.0f / COLS, p.epsilon));
             }
             if (SOURCE == StreamNorm && blockIdx.x == block && share.place == 0 && threadIdx.x == 0 && token < count) {
@@ -374,11 +388,10 @@ struct Product {
             }
         }
 
-        Held held;
         if constexpr (HELD > 0) {
 #pragma unroll
             for (int i = 0; i < LANE_UNITS * HELD; i++) {
-                held[i / HELD][i % HELD] = input_unit(shared, i % HELD, min(round_start(i / HELD) + own_unit(i / HELD), UNITS - 1u));
+                held.units[i / HELD][i % HELD] = input_unit(shared, held.slots[i % HELD], min(round_start(i / HELD) + own_unit(i / HELD), UNITS - 1u));
             }
         }
 
