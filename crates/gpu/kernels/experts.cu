@@ -92,7 +92,7 @@ extern "C" __global__ void __launch_bounds__(256) choose(const ChooseParameters 
     __shared__ Vacancies vacancies;
     __shared__ Promises promises;
     __shared__ u8 link_share[DECODE_USES + 1];
-    const u32 use = threadIdx.x, lane = use % 32, uses = p.rows * USED;
+    const u32 use = threadIdx.x, uses = p.rows * USED;
     const Vacancy own_vacancy = Vacancies::own(p.vacancies);
     const Promise own_promise = Promises::own(p.board);
     for (u32 e = use; e < EXPERTS; e += 256) table[e] = __ldcg(p.table + e), rows_of[e] = 0;
@@ -104,16 +104,15 @@ extern "C" __global__ void __launch_bounds__(256) choose(const ChooseParameters 
     for (u32 item = use / 32; item < (p.next_board ? 2 : 1) * p.rows; item += 8) {
         const bool is_guess = item >= p.rows;
         const u32 row = is_guess ? item - p.rows : item;
-        u32 expert;
-        float weight;
-        pick_experts((is_guess ? p.next_logits : p.logits) + row * p.logits_stride, expert, weight);
-        if (lane >= USED) continue;
+        const Pick pick = pick_experts((is_guess ? p.next_logits : p.logits) + row * p.logits_stride);
+        if (pick.rank >= USED) continue;
+        const u32 picked = row * USED + pick.rank;
         if (is_guess) {
-            *(volatile u32*)&p.next_board->guesses[row * USED + lane] = 1 + expert;
+            *(volatile u32*)&p.next_board->guesses[picked] = 1 + pick.expert;
             continue;
         }
-        p.chosen[row * USED + lane] = chosen[row * USED + lane] = expert, p.weights[row * USED + lane] = weight;
-        atomicOr(&rows_of[expert], 1u << row);
+        p.chosen[picked] = chosen[picked] = pick.expert, p.weights[picked] = pick.weight;
+        atomicOr(&rows_of[pick.expert], 1u << row);
     }
     __syncthreads();
 
@@ -193,12 +192,11 @@ struct RouteParameters {
 
 // The routing of a prompt: one warp a row.
 extern "C" __global__ void __launch_bounds__(128) route(const RouteParameters p) {
-    const u32 row = blockIdx.x * 4 + threadIdx.x / 32, lane = threadIdx.x % 32, use = row * USED + lane;
+    const u32 row = blockIdx.x * 4 + threadIdx.x / 32;
     if (row >= p.rows) return;
-    u32 expert;
-    float weight;
-    pick_experts(p.logits + (u64)row * p.logits_stride, expert, weight);
-    if (lane < USED) p.chosen[use] = expert, p.weights[use] = weight, p.on_cores[use] = 0;
+    const Pick pick = pick_experts(p.logits + (u64)row * p.logits_stride);
+    const u32 use = row * USED + pick.rank;
+    if (pick.rank < USED) p.chosen[use] = pick.expert, p.weights[use] = pick.weight, p.on_cores[use] = 0;
 }
 
 struct AssignParameters {

@@ -31,30 +31,66 @@ struct Handshake {
     u32 watched, answered; // the last ticket for which a block has watched the mailbox, and that it has seen there
 };
 
-// One warp picks a row's experts, best first. Lane `rank` returns that rank's expert and weight.
-DEVICE void pick_experts(const float* logits, u32& expert, float& weight) {
-    constexpr int EACH = (EXPERTS + 31) / 32;
-    const u32 lane = threadIdx.x % 32;
-    u32 keys[EACH], own_key = 0;
+// What a lane has of a row's experts. It has none if `rank` is USED or more.
+struct Pick { u32 rank, expert; float weight; };
+
+// A lane's share of a row's logits, as numbers of the same order. Those that are taken or absent come last.
+struct Keys {
+    static constexpr int EACH = (EXPERTS + 31) / 32;
+    static constexpr u32 NONE = 1;
+    u32 at[EACH];
+
+    DEVICE Keys(const float* logits) {
+        const u32 first = threadIdx.x % 32 * EACH;
 #pragma unroll
-    for (int i = 0; i < EACH; i++) keys[i] = lane * EACH + i < EXPERTS ? max(float_order(logits[lane * EACH + i]), 1u) : 0;
-#pragma unroll
-    for (int rank = 0; rank < USED; rank++) {
-        u32 local = 0, place = 0;
-#pragma unroll
-        for (int i = 0; i < EACH; i++) local = max(local, keys[i]);
-        u32 best = warp_max_unsigned(local);
-#pragma unroll
-        for (int i = EACH - 1; i >= 0; i--) place = keys[i] == local ? i : place;
-        u32 winner = __ffs(__ballot_sync(ALL_LANES, local == best)) - 1;
-#pragma unroll
-        for (int i = 0; i < EACH; i++) keys[i] = lane == winner && i == place ? 0 : keys[i];
-        u32 picked = __shfl_sync(ALL_LANES, lane * EACH + place, winner);
-        if (lane == rank) expert = picked, own_key = best;
+        for (int i = 0; i < EACH; i++) at[i] = first + i < EXPERTS ? max(float_order(logits[first + i]), NONE + 1) : NONE;
     }
-    float logit = __uint_as_float(own_key ^ (own_key >> 31 ? 0x80000000u : 0xffffffffu));
-    float largest = __shfl_sync(ALL_LANES, logit, 0), share = lane < USED ? __expf(logit - largest) : 0;
-    weight = __fdividef(share, warp_sum(share));
+
+    DEVICE u32 best() const {
+        u32 best = at[0];
+#pragma unroll
+        for (int i = 1; i < EACH; i++) best = max(best, at[i]);
+        return best;
+    }
+
+    // Returns the first expert with this key.
+    DEVICE u32 take(u32 key) {
+        u32 place = 0;
+#pragma unroll
+        for (int i = EACH - 1; i >= 0; i--) place = at[i] == key ? i : place;
+#pragma unroll
+        for (int i = 0; i < EACH; i++) at[i] = i == place ? NONE : at[i];
+        return threadIdx.x % 32 * EACH + place;
+    }
+};
+
+// One warp picks a row's experts. Of equal logits the lower expert ranks first.
+//
+// Each lane's best are ranked all at once. Only about one of the row's picks is not the best of its lane, and those are
+// put in one by one, each in place of the last.
+DEVICE Pick pick_experts(const float* logits) {
+    const u32 lane = threadIdx.x % 32;
+    Keys keys(logits);
+    u32 key = keys.best();
+    Pick pick = {0, keys.take(key)};
+#pragma unroll
+    for (u32 other = 0; other < 32; other++) pick.rank += __shfl_sync(ALL_LANES, key, other) > key - (other < lane);
+    const u32 largest = warp_max_unsigned(key);
+
+    for (;;) {
+        const u32 own = keys.best(), next = warp_max_unsigned(own);
+        if (next == Keys::NONE || __popc(__ballot_sync(ALL_LANES, key > next)) >= USED) break;
+        const u32 owner = __ffs(__ballot_sync(ALL_LANES, own == next)) - 1;
+        const u32 expert = __shfl_sync(ALL_LANES, lane == owner ? keys.take(next) : 0, owner);
+        const bool is_ahead = key > next || (key == next && pick.expert < expert);
+        const u32 rank = __popc(__ballot_sync(ALL_LANES, is_ahead));
+        if (rank >= USED) break;
+        if (!is_ahead && ++pick.rank == USED) key = next, pick = {rank, expert};
+    }
+    auto logit = [](u32 key) { return __uint_as_float(key ^ (key >> 31 ? 0x80000000u : 0xffffffffu)); };
+    const float share = pick.rank < USED ? __expf(logit(key) - logit(largest)) : 0;
+    pick.weight = __fdividef(share, warp_sum(share));
+    return pick;
 }
 
 // The sum of `value` over the earlier threads, and over all. The whole block calls this, and meets at a barrier in it.

@@ -113,7 +113,7 @@ impl ExpertBlock {
         Ok(Self {
             guessed_bytes: next.map(|(next, _)| next.expert_bytes().next_multiple_of(ALIGN)),
             job_tokens: DecodeProduct::job_tokens(catalog.hardware),
-            kernels: RoutingKernels::new(catalog, model, count, used),
+            kernels: RoutingKernels::new(catalog, [width, model.streams], count, used),
             decode_route: DecodeProduct::new(catalog, &routers, 0)?,
             decode_gate_up: DecodeProduct::new(catalog, &[(source, &gate_up)], used)?,
             decode_down: DecodeProduct::new(catalog, &[(Source::Glu, &down), (Source::Glu, &shared_down)], used)?,

@@ -1,7 +1,6 @@
 //! The parameters of the kernels in `experts.cu`.
 
 use bytemuck::{Pod, Zeroable};
-use esker_model::Model;
 
 use crate::catalog::{Catalog, KernelId};
 use crate::compiler::KernelSpec;
@@ -17,8 +16,8 @@ pub struct RoutingKernels {
 }
 
 impl RoutingKernels {
-    pub fn new(catalog: &mut Catalog, model: &Model, experts: usize, used: usize) -> Self {
-        let module = KernelSpec::new("experts.cu", "").define("WIDTH", model.width).define("STREAMS", model.streams);
+    pub fn new(catalog: &mut Catalog, [width, streams]: [usize; 2], experts: usize, used: usize) -> Self {
+        let module = KernelSpec::new("experts.cu", "").define("WIDTH", width).define("STREAMS", streams);
         let module = module.define("EXPERTS", experts).define("USED", used);
         let [choose, route, assign, group, combine] =
             ["choose", "route", "assign", "group", "combine"].map(|entry| catalog.kernel(module.with_entry(entry), 0));
@@ -105,4 +104,62 @@ pub struct CombineParameters {
     pub ahead_bytes: u64,
     pub shared_logit_stride: u32,
     pub scale: f32,
+}
+
+#[cfg(all(test, target_os = "linux", target_arch = "x86_64"))]
+mod tests {
+    use esker_device::reference::math::{self, softmax};
+    use esker_fake_driver::{FakeCard, FakeRig};
+    use esker_quant::Random;
+
+    use super::*;
+    use crate::catalog::{Hardware, Start};
+    use crate::compiler::{Compiler, Nvrtc};
+    use crate::driver::{Context, DeviceBuffer, Driver, Stream};
+
+    const ROWS: usize = 64;
+
+    /// Distinct values, many ties, one value, and slopes that put all of the best into one or two lanes.
+    fn logit(row: usize, expert: usize, random: &mut Random) -> f32 {
+        match row {
+            0 => -3.0,
+            1 => expert as f32 / 8.0,
+            2 => expert as f32 / -8.0,
+            _ if row.is_multiple_of(2) => random.below(row) as f32,
+            _ => 8.0 * random.uniform() - 4.0,
+        }
+    }
+
+    #[test]
+    fn rows_get_their_best_experts_in_order_however_those_lie_and_tie() {
+        let rig = FakeRig::new(&[FakeCard::new(86)]);
+        let context = Context::new(&Driver::load_from(&rig.driver_path()).unwrap(), 0, None).unwrap();
+        let folder = std::env::current_exe().unwrap().ancestors().nth(3).unwrap().join("tmp");
+        let compiler = Compiler::new(Nvrtc::load_from(&rig.nvrtc_path()).unwrap(), &folder);
+        for (experts, used) in [(4, 4), (60, 1), (256, 8), (500, 16)] {
+            let mut catalog = Catalog::new(Hardware { arch: context.card().arch, sms: 2 });
+            let route = RoutingKernels::new(&mut catalog, [64, 1], experts, used).route;
+            let kernels = compiler.build(&context, &catalog.specs(), |_, _| {}).unwrap();
+            let queue = catalog.into_queue(Stream::new(&context).unwrap(), &kernels, 0).unwrap();
+            let mut random = Random::new(1);
+            let all = Vec::from_iter((0..ROWS * experts).map(|at| logit(at / experts, at % experts, &mut random)));
+            let buffers = [(); 4].map(|()| DeviceBuffer::new(&context, 4 * all.len()).unwrap());
+            let [logits, chosen, weights, on_cores] = buffers.each_ref().map(DeviceBuffer::address);
+            queue.stream.upload(logits, &all).unwrap();
+            let (logits_stride, rows) = (experts as u32, ROWS as u32);
+            let parameters = RouteParameters { logits, chosen, weights, on_cores, logits_stride, rows };
+            queue.launch(route, [ROWS / 4, 1], 128, Start::AfterEarlier, &parameters).unwrap();
+            let (mut picks, mut shares) = (vec![0u32; ROWS * used], vec![0f32; ROWS * used]);
+            queue.stream.download(&mut picks, chosen).unwrap();
+            queue.stream.download(&mut shares, weights).unwrap();
+            for (row, logits) in all.chunks(experts).enumerate() {
+                let best = math::best(logits, used);
+                let own = Vec::from_iter(picks[row * used..][..used].iter().map(|&expert| expert as usize));
+                assert_eq!(own, best, "{used} of {experts}, row {row}");
+                let expected = softmax(&Vec::from_iter(best.iter().map(|&expert| logits[expert])));
+                let are_close = expected.iter().zip(&shares[row * used..]).all(|(a, b)| (a - b).abs() < 1e-5);
+                assert!(are_close, "{used} of {experts}, row {row}");
+            }
+        }
+    }
 }
