@@ -344,8 +344,10 @@ struct Product {
         auto fetch_item = [&](u32 item) {
             fetch(shared.stages[warp % WARPS][item % STAGES], weights, rows, first_tile + item / SEGMENTS * tile_step, item % SEGMENTS);
         };
+        // A kernel that cannot start early asks for its inputs after half of its first tiles. They would queue behind all.
+        constexpr int FIRST_ITEMS = KERNELS_OVERLAP ? STAGES : (STAGES + 1) / 2;
 #pragma unroll
-        for (int item = 0; item < STAGES; item++) fetch_item(item);
+        for (int item = 0; item < FIRST_ITEMS; item++) fetch_item(item);
 
         if (!p.jobs_are_new) await_earlier_kernels();
         // The last warp fetches a value for each token and stream.
@@ -369,6 +371,8 @@ struct Product {
             else if (TOKENS > 3 && !GROUPED && count == 3) load_inputs<(TOKENS > 3 ? 3 : 1)>(shared, part, inputs, gains);
             else load_inputs<TOKENS>(shared, part, inputs, gains);
         }
+#pragma unroll
+        for (int item = FIRST_ITEMS; item < STAGES; item++) fetch_item(item);
         if (fetches) shared.by_stream[own_token][own_stream] = by_stream;
         copy_wait<STAGES>();
         __syncthreads();
