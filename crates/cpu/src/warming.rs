@@ -61,7 +61,9 @@ impl Warmer {
 
     /// Fetches a piece, and says whether there was one.
     pub fn advance(&mut self) -> bool {
-        self.next_piece().inspect(|&(at, bytes)| prefetch_bytes(std::ptr::without_provenance::<u8>(at), bytes)).is_some()
+        self.next_piece()
+            .inspect(|&(at, bytes)| prefetch_bytes(std::ptr::without_provenance::<u8>(at), bytes))
+            .is_some()
     }
 
     fn next_piece(&mut self) -> Option<(usize, usize)> {

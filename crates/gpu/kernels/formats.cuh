@@ -260,10 +260,18 @@ struct Q6_K : Block<256, 210, 128> {
     DEVICE float scale(int s, int h) const { return 0.25f * half_at(208) * (float)(i8)(short_at(192 + 2 * s) >> 8 * h); }
 };
 
+// A block that does not start on a word has its last six bytes first.
 struct RegroupedQ6_K : Q6_K {
+    DEVICE const u8* codes() const { return base + 4 * lead; }
+    DEVICE u32 late_short(int at) const { return *(const u16*)(codes() + at - (at >= BYTES - 6 ? BYTES / 2 * (int)lead : 0)); }
+
     DEVICE u32 word(int s, int h, int t) const {
-        const u32 upper = word_at(16 * s, t) << (4 - 4 * h), lower = word_at(128 + 16 * (s / 2), t, 4 * (s % 2)) << (2 - 2 * h);
+        const u32* words = (const u32*)codes();
+        const u32 upper = words[4 * s + t] << (4 - 4 * h), lower = words[32 + 4 * (s / 2) + t] >> 4 * (s % 2) << (2 - 2 * h);
         return (upper & 0xf0 * EACH_BYTE) | (lower & 0x0c * EACH_BYTE);
+    }
+    DEVICE float scale(int s, int h) const {
+        return 0.25f * half_to_float((u16)late_short(208)) * (float)(i8)(late_short(192 + 2 * s) >> 8 * h);
     }
 };
 

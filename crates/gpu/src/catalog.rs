@@ -177,10 +177,11 @@ impl Catalog {
 
     /// Stores rows of `cols` values.
     fn dense(&mut self, pieces: impl IntoIterator<Item = Piece>, format: Format, rows: usize, cols: usize) -> Weights {
-        let regrouping = Regrouping::of(format, cols);
-        let regrouped = |piece: Piece| match regrouping {
-            Some(regrouping) => Piece::Regrouped(piece.into(), regrouping),
-            None => piece,
+        let (regrouping, mut end) = (Regrouping::of(format, cols), 0);
+        let regrouped = |piece: Piece| {
+            let (Some(regrouping), start) = (regrouping, end) else { return piece };
+            end += piece.len();
+            Piece::Regrouped(piece.into(), regrouping, start)
         };
         let place = Place::Constant(self.store(pieces.into_iter().map(regrouped)));
         Weights { regrouping, ..self.weights(format, rows, cols, place) }

@@ -11,7 +11,8 @@ pub enum Piece {
     Whole(Bytes),
     /// So many zeros, for a kernel to fill in.
     Blank(usize),
-    Regrouped(Box<Piece>, Regrouping),
+    /// With the bytes that precede it in its stack of matrices.
+    Regrouped(Box<Piece>, Regrouping, usize),
     /// A matrix in another format.
     Rounded(Matrix, Format),
     /// `data` is `rows` rows of units of `unit` bytes. They come column by column, each column filled up with zeros to
@@ -29,7 +30,7 @@ impl Piece {
         match self {
             Piece::Whole(data) => data.len(),
             Piece::Blank(bytes) => *bytes,
-            Piece::Regrouped(piece, _) => piece.len(),
+            Piece::Regrouped(piece, ..) => piece.len(),
             Piece::Rounded(matrix, format) => matrix.rows * format.row_bytes(matrix.cols),
             Piece::Transposed { data, rows, padded, .. } => data.len() / rows * padded,
         }
@@ -42,7 +43,7 @@ impl Piece {
                 out.fill(0);
                 return Ok(());
             }
-            Piece::Regrouped(ref piece, regrouping) => return piece.read_regrouped(regrouping, offset, out),
+            Piece::Regrouped(ref piece, how, start) => return piece.read_regrouped(how, start, offset, out),
             Piece::Rounded(ref matrix, format) => return read_rounded(matrix, format, offset, out),
             Piece::Transposed { ref data, unit, rows, padded } => (data, unit, rows, padded),
         };
@@ -59,7 +60,13 @@ impl Piece {
         Ok(())
     }
 
-    fn read_regrouped(&self, regrouping: Regrouping, mut offset: usize, mut out: &mut [u8]) -> io::Result<()> {
+    fn read_regrouped(
+        &self,
+        regrouping: Regrouping,
+        start: usize,
+        mut offset: usize,
+        mut out: &mut [u8],
+    ) -> io::Result<()> {
         let size = regrouping.block_bytes();
         while !out.is_empty() {
             let within = offset % size;
@@ -68,10 +75,10 @@ impl Piece {
                 out.split_at_mut(if are_whole { out.len() / size * size } else { (size - within).min(out.len()) });
             if are_whole {
                 self.read_into(offset, part)?;
-                regrouping.apply(part);
+                regrouping.apply(part, start + offset);
             } else {
                 let block = &mut [0; Regrouping::MOST_BYTES][..size];
-                self.read_regrouped(regrouping, offset - within, block)?;
+                self.read_regrouped(regrouping, start, offset - within, block)?;
                 part.copy_from_slice(&block[within..][..part.len()]);
             }
             (offset, out) = (offset + part.len(), rest);
@@ -118,8 +125,8 @@ mod tests {
         for regrouping in [Regrouping::Q8, Regrouping::Q6] {
             let mut bytes = vec![0; 3 * regrouping.block_bytes()];
             esker_quant::Random::new(1).fill(&mut bytes);
-            let piece = Piece::Regrouped(Piece::Whole(bytes.clone().into()).into(), regrouping);
-            regrouping.apply(&mut bytes);
+            let piece = Piece::Regrouped(Piece::Whole(bytes.clone().into()).into(), regrouping, 210);
+            regrouping.apply(&mut bytes, 210);
             reads_as(&piece, &bytes);
         }
     }

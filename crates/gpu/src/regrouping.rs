@@ -3,11 +3,15 @@
 
 use esker_quant::Format;
 
+/// Puts the codes on whole words, and those of four blocks in a row on different banks of shared memory.
+const Q6_TURN: usize = 6;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Regrouping {
     /// Four blocks of Q8_0: their scales, and then their codes, which so lie on eight bytes.
     Q8,
-    /// A block of Q6_K in which each 32 values have their upper four bits together, and each 64 their lower two.
+    /// A block of Q6_K in which each 32 values have their upper four bits together, and each 64 their lower two. One
+    /// that does not start on four bytes is turned by `Q6_TURN`.
     Q6,
 }
 
@@ -37,11 +41,16 @@ impl Regrouping {
         }
     }
 
-    /// Changes whole blocks in place.
-    pub fn apply(self, blocks: &mut [u8]) {
+    /// Changes whole blocks in place. They lie so many bytes after the `start` of their stack of matrices.
+    pub fn apply(self, blocks: &mut [u8], start: usize) {
         match self {
             Self::Q8 => blocks.as_chunks_mut().0.iter_mut().for_each(regroup_q8),
-            Self::Q6 => blocks.as_chunks_mut().0.iter_mut().for_each(regroup_q6),
+            Self::Q6 => {
+                for (at, block) in (start..).step_by(self.block_bytes()).zip(blocks.as_chunks_mut().0) {
+                    regroup_q6(block);
+                    block.rotate_right(if at.is_multiple_of(4) { 0 } else { Q6_TURN });
+                }
+            }
         }
     }
 }

@@ -28,8 +28,12 @@ fn check(arch: u32, format: Format, [rows, cols]: [usize; 2]) {
         Arch::Gfx(_) => Compiler::new(Hiprtc::load_from(&rig.hiprtc_path()).unwrap(), &folder),
     };
     let matrix = Matrix { format, rows, cols, data: random_rows(format, rows, cols, 1.0, 1).into() };
+    // In two parts, so that the second may start at any alignment.
+    let (first, rest) = matrix.data.split_at(matrix.row_bytes());
+    let parts =
+        [(1, first), (rows - 1, rest)].map(|(rows, data)| Matrix { format, rows, cols, data: data.to_vec().into() });
     let mut catalog = Catalog::new(Hardware { arch, sms: 2 });
-    let projection = Projection::new(&mut catalog, Source::Plain, &[&matrix]).unwrap();
+    let projection = Projection::new(&mut catalog, Source::Plain, &parts.each_ref()).unwrap();
 
     let (stream, most_tokens) = (Stream::new(&context).unwrap(), 70);
     let upload = |bytes: &[u8]| {
@@ -89,6 +93,13 @@ fn every_format_multiplies_as_it_decodes() {
 fn regrouped_rows_multiply_at_any_length() {
     for (arch, cols) in [(86, 128), (86, 640), (86, 4224), (60, 384), (1100, 384)] {
         check(arch, Format::Q8_0, [37, cols]);
+    }
+}
+
+#[test]
+fn pairs_of_groups_multiply_in_tiles_of_any_height() {
+    for (format, shape) in [(Format::Q4_K, [36, 2048]), (Format::Q4_K, [5, 2560]), (Format::Q5_K, [48, 256])] {
+        check(86, format, shape);
     }
 }
 
