@@ -5,7 +5,8 @@
 // the earlier kernel has finished. A token's sums have the same order whatever TOKENS is.
 //
 // Defines: TOKENS, STREAMS (of the source), SHARED_BYTES, and PART_0 to PART_3, each the arguments of `Product`.
-// `products/decode.rs` chooses them.
+// WHOLE_TILES among those says that the last tile is full too.
+// `products/decode.rs` chooses them all.
 #include "activations.cuh"
 #include "formats.cuh"
 #include "jobs.cuh"
@@ -66,8 +67,11 @@ struct Product {
     static DEVICE constexpr int held_tokens() {
         // A warp has one tile of a hyper-connection's matrices, and most experts have one use.
         if (__CUDA_ARCH__ < 800 || F::FLOAT || SEGMENTS > 1 || SOURCE == StreamNorm || SOURCE == LowRank) return 0;
-        const bool needs_no_decoding = F::BYTES == RegroupedQ8_0::BYTES && F::VALUES == RegroupedQ8_0::VALUES;
-        const int units = needs_no_decoding && SOURCE == Norm ? 2 * TOKENS : TOKENS > 1 ? 5 : TWINS ? 2 : 0, most = GROUPED ? 1 : TOKENS;
+        // The regrouped formats take the fewest registers to decode.
+        const bool is_q8 = F::BYTES == RegroupedQ8_0::BYTES && F::VALUES == RegroupedQ8_0::VALUES;
+        const bool is_regrouped = is_q8 || (F::BYTES == RegroupedQ6_K::BYTES && !GROUPED);
+        const int for_one = TWINS || (is_q8 && SOURCE == Norm) ? 2 : 0, for_several = is_regrouped && SOURCE != Glu ? 9 : 5;
+        const int units = TOKENS == 1 ? for_one : for_several, most = GROUPED ? 1 : TOKENS;
         return units / LANE_UNITS < most ? units / LANE_UNITS : most;
     }
     static constexpr int HELD = held_tokens();
