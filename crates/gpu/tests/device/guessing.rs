@@ -1,17 +1,23 @@
 //! Experts that are copied to the card two layers early, on a guess.
 
-use esker_device::conformance::{Formats, Shape};
-use esker_device::{Counters, Device, Input, PageId, StateId, Step, forward};
-use esker_fake_driver::FakeRig;
-use esker_gpu::Options;
-use esker_model::Model;
+use std::sync::{Arc, Mutex};
 
-use crate::{caching, one_page, open, rig};
+use esker_device::conformance::{Formats, Shape};
+use esker_device::{Cores, Counters, Device, Input, Misses, PageId, StateId, Step, forward};
+use esker_fake_driver::FakeRig;
+use esker_gpu::plain_cores::PlainCores;
+use esker_gpu::{Gpu, Options};
+use esker_model::{FeedForward, Model};
+
+use crate::{caching, one_page, open, open_with, rig};
 
 /// The residuals of some tokens, so many to a step.
 fn decode(rig: &FakeRig, model: &Model, options: &Options, window: usize) -> (Vec<f32>, Counters) {
-    let (capacity, tokens) = (one_page(model, 16), [3, 1, 4, 1, 5, 9, 2, 6, 5, 3, 5, 8]);
-    let (mut gpu, ops) = (open(rig, model, &capacity, options).unwrap(), forward(model, capacity.layers.clone()));
+    decode_on(open(rig, model, &one_page(model, 16), options).unwrap(), model, window)
+}
+
+fn decode_on(mut gpu: Gpu, model: &Model, window: usize) -> (Vec<f32>, Counters) {
+    let (tokens, ops) = ([3, 1, 4, 1, 5, 9, 2, 6, 5, 3, 5, 8], forward(model, 0..model.layers.len()));
     let mut residuals = vec![0f32; tokens.len() * model.width];
     for (index, out) in residuals.chunks_mut(window * model.width).enumerate() {
         let mut step = Step::default();
@@ -41,4 +47,42 @@ fn nothing_is_guessed_where_the_link_may_not_or_cannot_bring_it() {
         let (_, counters) = decode(&rig(86), &model, &options, 6);
         assert!(counters.guessed == 0 && counters.core_misses > 0, "{counters:?}");
     }
+}
+
+/// Notes the addresses of the experts that it is told to expect, and of those that it then runs.
+#[derive(Default)]
+struct Expecting {
+    expected: Mutex<Vec<usize>>,
+    foreseen: Mutex<Vec<usize>>,
+}
+
+impl Cores for Expecting {
+    fn run_experts(&self, misses: &Misses, out: &mut [f32]) {
+        let (run, expected) = (misses.jobs.iter().map(|job| misses.matrices(job)[0].1), self.expected.lock().unwrap());
+        self.foreseen.lock().unwrap().extend(run.map(|it| it.as_ptr().addr()).filter(|it| expected.contains(it)));
+        PlainCores.run_experts(misses, out);
+    }
+
+    fn expect(&self, experts: &mut dyn Iterator<Item = &[u8]>) {
+        self.expected.lock().unwrap().extend(experts.map(|expert| expert.as_ptr().addr()));
+    }
+
+    fn parallel(&self, count: usize, task: &(dyn Fn(usize) + Sync)) {
+        PlainCores.parallel(count, task);
+    }
+
+    fn wake(&self) {}
+
+    fn rest(&self) {}
+}
+
+#[test]
+fn the_cores_hear_of_the_guessed_experts_that_are_not_pinned() {
+    let (model, rig) = (Shape { layers: 4, ..Shape::SMALL_MOE }.build(Formats::PUBLISHED, 1), rig(86));
+    let FeedForward::Experts(experts) = &model.layers[0].ffn else { panic!("no experts") };
+    let options = Options { pinned_bytes: Some(8 * experts.expert_bytes()), ..caching(0, None) };
+    let cores = Arc::new(Expecting::default());
+    decode_on(open_with(&rig, &model, &one_page(&model, 16), &options, cores.clone()).unwrap(), &model, 1);
+    let [expected, foreseen] = [&cores.expected, &cores.foreseen].map(|list| list.lock().unwrap().len());
+    assert!(2 * foreseen > expected && foreseen > 0, "{foreseen} of {expected}");
 }

@@ -19,7 +19,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use esker_device::conformance::{Answers, Drafts, Formats, Schedule, Shape};
-use esker_device::{Capacity, Counters, Device, Draw, Error, Input, Op, PageId, StateId, Step, forward};
+use esker_device::{Capacity, Cores, Counters, Device, Draw, Error, Input, Op, PageId, StateId, Step, forward};
 use esker_fake_driver::{FakeCard, FakeRig};
 use esker_gpu::compiler::{Compiler, Hiprtc, Nvrtc, Target, Toolchain};
 use esker_gpu::driver::{Card, Context, Driver};
@@ -62,9 +62,18 @@ fn one_page(model: &Model, span: usize) -> Capacity {
 }
 
 fn open(rig: &FakeRig, model: &Model, capacity: &Capacity, options: &Options) -> Result<Gpu, Error> {
+    open_with(rig, model, capacity, options, Arc::new(plain_cores::PlainCores))
+}
+
+fn open_with(
+    rig: &FakeRig,
+    model: &Model,
+    capacity: &Capacity,
+    options: &Options,
+    cores: Arc<dyn Cores>,
+) -> Result<Gpu, Error> {
     let context = Context::new(&Driver::load_from(&rig.driver_path())?, 0, None)?;
     let compiler = compiler(rig, context.card());
-    let cores = Arc::new(plain_cores::PlainCores);
     Gpu::open(&context, &compiler, Arc::new(model.clone()), capacity, cores, options, &mut |_| {})
 }
 
