@@ -265,20 +265,22 @@ constexpr u64 PATIENCE_NS = 1000000000;
 // The card's memory would be idle meanwhile, so the other warps bring the next weights into its cache.
 DEVICE void await_cores(const CombineParameters& p, u32 ticket) {
     Handshake* handshake = p.handshake;
-    __shared__ volatile bool is_answered;
-    if (threadIdx.x == 0) is_answered = false;
-    __syncthreads();
     if (threadIdx.x >= 32) {
-        constexpr u32 LINE = 128, FETCHERS = 96;
+        // A look at the answer is a trip to the cache, in which a multiprocessor asks for about a batch.
+        constexpr u32 LINE = 128, FETCHERS = 96, BATCH = 8;
         const u32 own = (blockIdx.y * gridDim.x + blockIdx.x) * FETCHERS + threadIdx.x - 32, all = gridDim.x * gridDim.y * FETCHERS;
-        for (u32 at = LINE * own; at < p.ahead_bytes && !is_answered; at += LINE * all) prefetch(p.ahead + at);
+        for (u32 at = LINE * own; at < p.ahead_bytes && *(volatile u32*)&handshake->answered != ticket;) {
+#pragma unroll
+            for (u32 i = 0; i < BATCH; i++, at += LINE * all) {
+                if (at < p.ahead_bytes) prefetch(p.ahead + at);
+            }
+        }
     } else if (threadIdx.x == 0) {
         const bool watches = atomicExch(&handshake->watched, ticket) != ticket;
         const u64 start = nanoseconds();
         while (!is_released(watches ? &p.mailbox->answered : &handshake->answered, ticket) && !*(volatile u32*)&handshake->timed_out) {
             if (nanoseconds() - start > PATIENCE_NS) *(volatile u32*)&handshake->timed_out = 1;
         }
-        is_answered = true;
         if (watches) __threadfence(), *(volatile u32*)&handshake->answered = ticket;
     }
     __syncthreads();
