@@ -61,6 +61,8 @@ pub struct Sources<'a> {
     pub costs: MissCosts,
     /// For the layer that guesses to read an expert over the link.
     pub read_seconds: f64,
+    /// For which attention will read pages over the link before the guesses are wanted.
+    pub page_seconds: f64,
 }
 
 pub struct Guesses {
@@ -191,7 +193,7 @@ impl Guesses {
             let cores = if left > 0 { costs.core_seconds(left, left) } else { 0.0 };
             (time + approach(between) + cores).max(if copies > 0 { busy } else { 0.0 })
         });
-        if let Err(error) = self.send(layer, busy, through + approach(layer), sources) {
+        if let Err(error) = self.send(layer, busy, through + approach(layer) - sources.page_seconds, sources) {
             self.failure.get_or_insert(error);
         }
     }

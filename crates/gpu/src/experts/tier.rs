@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use esker_device::{Capacity, Cores, DECODE_ROWS, Result};
-use esker_model::{Layer, Model};
+use esker_model::{Layer, Mixer, Model};
 use esker_plan::cache::{Popularity, Room, Swap};
 use esker_plan::guesses::DISTANCE;
 use esker_plan::share::{MissCosts, Slowness};
@@ -39,6 +39,8 @@ pub struct Tier {
     pub guesses: Guesses,
     /// The guesses' mean chance in the card's table of shares. It is 0 while steps make none.
     guess_chance: f64,
+    /// What each attention layer of this step reads from RAM.
+    page_bytes: usize,
     pub(super) streaming: Streaming,
     pub(super) costs: Vec<MissCosts>,
     pub(super) prompt_slowness: Slowness,
@@ -86,6 +88,7 @@ impl Tier {
             popularity,
             guesses,
             guess_chance: 0.0,
+            page_bytes: 0,
             moved: Vec::with_capacity(2 * DECODE_ROWS * most_used * shapes.len()),
             costs: Vec::new(),
             prompt_slowness: Slowness::new(PROMPT_RUNS),
@@ -180,6 +183,19 @@ impl Tier {
             && self.store.pinned_bytes() > 0
     }
 
+    /// Precedes a step that guesses, and whose attention layers each read `page_bytes` from RAM.
+    pub fn open_guesses(&mut self, rows: usize, page_bytes: usize) {
+        self.page_bytes = page_bytes;
+        self.guesses.open(rows);
+    }
+
+    /// How long attention has the link between this layer's guesses and their use.
+    fn page_seconds(&self, layer: usize) -> f64 {
+        let between = self.own_layers()[layer + 1..=layer + DISTANCE].iter();
+        let bytes = self.page_bytes * between.filter(|it| matches!(it.mixer, Mixer::Attention(_))).count();
+        self.costs[layer].link_read * bytes as f64 / self.expert_bytes[layer] as f64
+    }
+
     /// Has `stream` wait for the experts that are on their way. Only `addresses` hold slots from now on.
     pub fn settle(&mut self, cache: &mut Cache, addresses: Range<u64>, link: &Link, stream: &Stream) -> Result<()> {
         self.publish_arrivals(cache, link, stream)?;
@@ -268,6 +284,7 @@ impl Tier {
             cores: &*self.cores,
             costs: self.decode_costs(posted.by + DISTANCE),
             read_seconds: self.costs[posted.by].link_read,
+            page_seconds: self.page_seconds(posted.by),
         };
         let layers = &self.model.layers[self.layers.clone()];
         if posted.has_cores && self.peer.is_none() {

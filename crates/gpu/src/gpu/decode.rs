@@ -50,8 +50,9 @@ impl Gpu {
             self.revise_link_shares()?;
         }
         self.guesses = can_guess && moves_experts && !self.queue.stream.is_profiling();
-        if let Some(tier) = self.tier.as_mut().filter(|_| self.guesses) {
-            tier.guesses.open(pass.rows);
+        if self.guesses {
+            let page_bytes = self.page_bytes_over_link(step);
+            self.tier.iter_mut().for_each(|tier| tier.open_guesses(pass.rows, page_bytes));
         }
         self.describe(step)?;
         self.exchange.enter(&Entry { model: &self.model, step, input });

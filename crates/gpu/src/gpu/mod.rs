@@ -174,12 +174,17 @@ impl Gpu {
             return Ok(());
         }
         let layers = ops.iter().filter(|op| matches!(op, Op::Attention(_))).count();
+        self.queue.stream.add_ballast(layers * self.page_bytes_over_link(step))
+    }
+
+    /// What each attention layer of a placed step reads straight from RAM.
+    fn page_bytes_over_link(&self, step: &Step) -> usize {
         let bytes = step.runs.iter().map(|run| {
             let (keys, visible) = (run.start + run.rows.len(), self.sequences.bytes.visible_tokens);
             let share = self.pace.share_read(keys, visible, step.rows.len() <= DECODE_ROWS);
             share * (run.rows.len() * self.sequences.unstaged_bytes(&step.pages[run.pages.clone()])) as f64
         });
-        self.queue.stream.add_ballast(layers * bytes.sum::<f64>() as usize)
+        bytes.sum::<f64>() as usize
     }
 
     /// Queues an op that needs nothing from the host.
