@@ -40,7 +40,7 @@ def races(page: str) -> Iterator[Race]:
 
 
 def shapes(rows: list[Race]) -> Iterator[str]:
-    caption = "Times as fast as llama.cpp (dashed), on stand-in models and an H100 or H200"
+    caption = "Times as fast as llama.cpp (dashed), on stand-in models and an H200"
     yield f'<text x="8" y="20" class="head">{caption}</text>'
     for index, row in enumerate(rows):
         yield f'<text x="8" y="{TOP + index * ROW_HEIGHT + 14}">{escape(row.label)}</text>'
