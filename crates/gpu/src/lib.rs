@@ -21,6 +21,7 @@ mod scratch;
 pub mod self_test;
 mod sequences;
 mod slow_reads;
+mod stand_in;
 mod streaming_copy;
 mod tower;
 mod trial;

@@ -56,21 +56,19 @@ mod tests {
 
     use super::*;
     use crate::catalog::Hardware;
-    use crate::compiler::{Compiler, Nvrtc};
-    use crate::driver::{Context, DeviceBuffer, Driver, Stream};
+    use crate::driver::{DeviceBuffer, Stream};
+    use crate::stand_in;
 
     #[test]
     fn copies_and_reads_are_followed_by_ballast_in_proportion() {
         let rig = FakeRig::new(&[FakeCard::new(86)]);
-        let context = Context::new(&Driver::load_from(&rig.driver_path()).unwrap(), 0, None).unwrap();
+        let (context, compiler) = stand_in::open(&rig);
         let context = context.slowed(3.5).unwrap();
         let (stream, buffer) = (Stream::new(&context).unwrap(), DeviceBuffer::new(&context, Ballast::BYTES).unwrap());
         let (copies, mut bytes) = (rig.calls(Call::Copy), vec![0u8; Ballast::BYTES]);
         stream.upload(buffer.address(), &bytes).and_then(|()| stream.download(&mut bytes, buffer.address())).unwrap();
         assert_eq!(rig.calls(Call::Copy) - copies, 2 * 4);
 
-        let folder = std::env::current_exe().unwrap().ancestors().nth(3).unwrap().join("tmp");
-        let compiler = Compiler::new(Nvrtc::load_from(&rig.nvrtc_path()).unwrap(), &folder);
         let mut catalog = Catalog::new(Hardware { arch: context.card().arch, sms: 2 });
         let (kernel, ballast) = (SlowReads::kernel(&mut catalog), context.ballast().unwrap());
         let kernels = compiler.build(&context, &catalog.specs(), |_, _| {}).unwrap();

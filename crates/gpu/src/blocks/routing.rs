@@ -114,8 +114,8 @@ mod tests {
 
     use super::*;
     use crate::catalog::{Hardware, Start};
-    use crate::compiler::{Compiler, Nvrtc};
-    use crate::driver::{Context, DeviceBuffer, Driver, Stream};
+    use crate::driver::{DeviceBuffer, Stream};
+    use crate::stand_in;
 
     const ROWS: usize = 64;
 
@@ -133,9 +133,7 @@ mod tests {
     #[test]
     fn rows_get_their_best_experts_in_order_however_those_lie_and_tie() {
         let rig = FakeRig::new(&[FakeCard::new(86)]);
-        let context = Context::new(&Driver::load_from(&rig.driver_path()).unwrap(), 0, None).unwrap();
-        let folder = std::env::current_exe().unwrap().ancestors().nth(3).unwrap().join("tmp");
-        let compiler = Compiler::new(Nvrtc::load_from(&rig.nvrtc_path()).unwrap(), &folder);
+        let (context, compiler) = stand_in::open(&rig);
         for (experts, used) in [(4, 4), (60, 1), (256, 8), (500, 16)] {
             let mut catalog = Catalog::new(Hardware { arch: context.card().arch, sms: 2 });
             let route = RoutingKernels::new(&mut catalog, [64, 1], experts, used).route;

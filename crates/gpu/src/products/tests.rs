@@ -6,11 +6,10 @@ use esker_model::Matrix;
 use esker_quant::{Format, Random, decode, random_rows};
 
 use super::{Projection, Source};
-use crate::Arch;
 use crate::catalog::{Catalog, Hardware};
-use crate::compiler::{Compiler, Hiprtc, Nvrtc};
-use crate::driver::{Context, DeviceBuffer, Driver, Stream};
+use crate::driver::{DeviceBuffer, Stream};
 use crate::scratch::{Pass, Rows};
+use crate::stand_in;
 
 /// Whole numbers with 127 in every group, which rounding to 8 bits leaves as they are.
 fn exact_inputs(count: usize) -> Vec<f32> {
@@ -20,13 +19,8 @@ fn exact_inputs(count: usize) -> Vec<f32> {
 
 fn check(arch: u32, format: Format, [rows, cols]: [usize; 2]) {
     let rig = FakeRig::new(&[FakeCard::new(arch)]);
-    let context = Context::new(&Driver::load_from(&rig.driver_path()).unwrap(), 0, None).unwrap();
-    let folder = std::env::current_exe().unwrap().ancestors().nth(3).unwrap().join("tmp");
+    let (context, compiler) = stand_in::open(&rig);
     let arch = context.card().arch;
-    let compiler = match arch {
-        Arch::Sm(_) => Compiler::new(Nvrtc::load_from(&rig.nvrtc_path()).unwrap(), &folder),
-        Arch::Gfx(_) => Compiler::new(Hiprtc::load_from(&rig.hiprtc_path()).unwrap(), &folder),
-    };
     let matrix = Matrix { format, rows, cols, data: random_rows(format, rows, cols, 1.0, 1).into() };
     // In two parts, so that the second may start at any alignment.
     let (first, rest) = matrix.data.split_at(matrix.row_bytes());
