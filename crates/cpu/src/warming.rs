@@ -25,7 +25,7 @@ const PIECE_BYTES: usize = 1 << 10;
 pub struct Expected {
     /// How many lists there have been.
     count: AtomicUsize,
-    /// Addresses and lengths. A list ends at an empty place.
+    /// Addresses and lengths. Unused places have a length of 0.
     lists: [[[AtomicUsize; 2]; LIST_PLACES]; LIVE_LISTS],
 }
 

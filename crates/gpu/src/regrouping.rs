@@ -41,7 +41,7 @@ impl Regrouping {
         }
     }
 
-    /// Changes whole blocks in place. They lie so many bytes after the `start` of their stack of matrices.
+    /// Changes whole blocks in place. The first lies `start` bytes into its stack of matrices.
     pub fn apply(self, blocks: &mut [u8], start: usize) {
         match self {
             Self::Q8 => blocks.as_chunks_mut().0.iter_mut().for_each(regroup_q8),

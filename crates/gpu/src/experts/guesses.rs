@@ -2,7 +2,8 @@
 //!
 //! Each layer also applies a later one's router to its own input, and posts the result. The host copies the likeliest
 //! of those experts that the card lacks to one of the banks that the layers use in turn. A wrong guess costs the link
-//! some time and changes nothing else, and a copy that is overdue is read from RAM as any other miss.
+//! some time and changes nothing else, and a copy that is overdue is read from RAM as any other miss. The cores are told
+//! to expect the guessed experts that are not copied.
 
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
