@@ -183,9 +183,13 @@ fn judge(answers: &Answers, options: &DeviceOptions) -> Result<(Report, String)>
     let (mut report, mut cache) = (Report::default(), String::new());
     for mut stage in stages {
         report.findings.extend(answers.judge_layers(&mut *stage.device, stage.layers)?.findings);
-        let esker_device::Counters { hits, link_misses, core_misses, admissions, .. } = stage.device.counters();
+        let esker_device::Counters { hits, link_misses, core_misses, admissions, core_keys, .. } =
+            stage.device.counters();
         if hits + link_misses + core_misses > 0 {
             cache += &format!(" ({hits} hits, {link_misses} by link, {core_misses} by cores, {admissions} admitted)");
+        }
+        if core_keys > 0 {
+            cache += &format!(" ({core_keys} keys by cores)");
         }
     }
     Ok((report, cache))

@@ -52,6 +52,14 @@ impl<T: Pod> DerefMut for Buffer<T> {
     }
 }
 
+/// `rows` rows of `width` values, in a vector that grows to the largest call.
+pub fn grown<T: Pod>(values: &mut Vec<T>, rows: usize, width: usize) -> Grid<'_, T> {
+    if values.len() < rows * width {
+        values.resize(rows * width, T::zeroed());
+    }
+    Grid::new(&mut values[..rows * width], width)
+}
+
 /// A rectangle of values, whose parts tasks may write at the same time. Bounds are checked; sharing is not.
 #[derive(Clone, Copy)]
 pub struct Grid<'a, T> {

@@ -7,6 +7,7 @@ pub mod glu;
 mod indexer;
 pub mod journal;
 pub mod ngram;
+pub mod page_blocks;
 pub mod products;
 pub mod residual;
 mod rotation;

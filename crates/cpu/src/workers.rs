@@ -2,13 +2,14 @@
 
 use std::sync::{Arc, Mutex};
 
-use esker_device::{Cores, Error, Misses, Result};
+use esker_device::{Cores, Error, Misses, PageBlocks, Result};
 use esker_os::Topology;
 
 use crate::Isa;
 use crate::kernels::{Operand, Span, Weights, spans_in};
-use crate::memory::Grid;
+use crate::memory::{Grid, grown};
 use crate::ops::glu::{Glu, GluPlan};
+use crate::ops::page_blocks;
 use crate::pool::{Local, Pool, lock};
 use crate::simd::{Level, Simd, dispatch};
 use crate::warming::{Expected, Warmer};
@@ -22,6 +23,7 @@ pub struct Workers {
     pool: Pool,
     expected: Arc<Expected>,
     misses: Mutex<MissScratch>,
+    attention_states: Mutex<Vec<f32>>,
 }
 
 /// Grows to the largest call.
@@ -32,13 +34,6 @@ struct MissScratch {
     is_used: Vec<bool>,
     hidden_floats: Vec<f32>,
     hidden_spans: Vec<Span>,
-}
-
-fn grown<T: bytemuck::Pod>(values: &mut Vec<T>, rows: usize, width: usize) -> Grid<'_, T> {
-    if values.len() < rows * width {
-        values.resize(rows * width, T::zeroed());
-    }
-    Grid::new(&mut values[..rows * width], width)
 }
 
 impl Workers {
@@ -59,7 +54,14 @@ impl Workers {
             let mut warmer = Warmer::new(expected.clone(), helper, threads - 1);
             move || warmer.advance()
         })?;
-        Ok(Arc::new(Workers { isa, level, pool, expected, misses: Mutex::default() }))
+        Ok(Arc::new(Workers {
+            isa,
+            level,
+            pool,
+            expected,
+            misses: Mutex::default(),
+            attention_states: Mutex::default(),
+        }))
     }
 
     pub fn threads(&self) -> usize {
@@ -153,6 +155,10 @@ impl Cores for Workers {
 
     fn expect(&self, experts: &mut dyn Iterator<Item = &[u8]>) {
         self.expected.add_list(experts);
+    }
+
+    fn attend(&self, blocks: &PageBlocks<'_>, means: &mut [f32], log_weights: &mut [f32]) {
+        page_blocks::attend(self, blocks, &mut lock(&self.attention_states), [means, log_weights]);
     }
 
     fn parallel(&self, count: usize, task: &(dyn Fn(usize) + Sync)) {

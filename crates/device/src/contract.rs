@@ -74,6 +74,8 @@ pub struct Counters {
     pub guessed: u64,
     /// The part of `core_misses` that the host passed on to a card that holds only experts.
     pub peer_misses: u64,
+    /// Tokens in RAM that the cores have attended to for a card, over all rows and layers.
+    pub core_keys: u64,
     /// Experts on the card now, and experts in the device's layers.
     pub experts_cached: usize,
     pub experts: usize,

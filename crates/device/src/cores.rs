@@ -4,6 +4,8 @@ use std::ops::Range;
 
 use esker_model::{Experts, MatrixStack};
 
+use crate::PageBlocks;
+
 /// Rows for one expert whose weights are in RAM.
 #[derive(Clone, Debug)]
 pub struct ExpertJob {
@@ -54,6 +56,11 @@ pub trait Cores: Send + Sync {
     /// Names the experts that the next layer but one will probably leave to the cores, the likeliest first. Workers that
     /// are awake may fetch them while they wait.
     fn expect(&self, _experts: &mut dyn Iterator<Item = &[u8]>) {}
+
+    /// Writes each head's weighted mean of the blocks' values, and the logarithm of the sum of its weights.
+    fn attend(&self, blocks: &PageBlocks<'_>, means: &mut [f32], log_weights: &mut [f32]) {
+        blocks.attend_plainly(means, log_weights);
+    }
 
     /// Calls `task` for every index below `count`, on all workers.
     fn parallel(&self, count: usize, task: &(dyn Fn(usize) + Sync));

@@ -185,6 +185,7 @@ impl Pipeline {
             sum.core_misses += counters.core_misses;
             sum.guessed += counters.guessed;
             sum.peer_misses += counters.peer_misses;
+            sum.core_keys += counters.core_keys;
             sum.experts_cached += counters.experts_cached;
             sum.experts += counters.experts;
             sum.admissions += counters.admissions;

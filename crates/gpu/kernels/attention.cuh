@@ -4,6 +4,7 @@
 // INDEX_HEADS (else 0), INDEX_SIZE, BLOCK_TOKENS, BLOCKS_KEPT; and the sizes that the host expects.
 #pragma once
 #include "attention_cache.cuh"
+#include "handshake.cuh"
 #include "rows.cuh"
 
 // Query heads that share a KV head.
@@ -48,11 +49,15 @@ struct AttentionArguments {
     u64 page_offset;
     u64 index_offset;
     u16* queries;        // rows x H x d, in tile order
-    float* partials;     // rows x H x splits x d: weighted sums of values
-    Floats2* weights;    // rows x H x splits: the largest score, and the sum of weights relative to it
+    float* partials;     // rows x H x `partials_each` x d: weighted sums of values
+    Floats2* weights;    // for each of those: the largest score, and the sum of weights relative to it
     u16* index_queries;  // rows x INDEX_HEADS x INDEX_SIZE
     float* scores;       // rows x score_stride
     u32* chosen;         // rows x BLOCKS_KEPT, rising
+    u8* desks;           // null unless the cores may take part
+    Handshake* handshake;
+    u32 desk_bytes;
+    u32 layer;
     u32 count;
     u32 stride;
     u32 splits;
@@ -62,6 +67,11 @@ struct AttentionArguments {
     u32 decoding;
     u32 padding;
 };
+
+// The cores' partial sums follow those of the splits.
+DEVICE u32 partials_each(const AttentionArguments& a) { return a.splits + (INDEX_HEADS && a.desks); }
+
+DEVICE bool has_cores(const AttentionArguments& a, const Row& row) { return INDEX_HEADS && a.desks && row.tokens_in_ram; }
 
 DEVICE Page* page_of(const AttentionArguments& a, const PagePlace* pages, u32 token) {
     u8* body = pages[token / PAGE_TOKENS].body;

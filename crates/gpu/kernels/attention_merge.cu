@@ -12,15 +12,16 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_merge(AttentionA
     int value = (blockIdx.y * THREADS + threadIdx.x) / MERGE_LANES * 4, lane = threadIdx.x % MERGE_LANES;
     int head = value / HEAD_SIZE, column = value % HEAD_SIZE;
     int splits = min(a.splits, (visible_tokens(a.rows[row].index) + TILE_KEYS - 1) / TILE_KEYS);
+    int partial_count = splits + has_cores(a, a.rows[row]);
     await_earlier_kernels();
     if (head >= HEADS) return;
 
     const float* gates = a.projected + row * a.stride + head * QUERY_WIDTH + HEAD_SIZE + column;
     Floats4 gate = GATED ? *(const Floats4*)gates : Floats4{}, sum = {};
-    u64 first_partial = (row * HEADS + head) * a.splits;
+    u64 first_partial = (row * HEADS + head) * partials_each(a);
     float largest = -1e30f, weight = 0.0f;
 #pragma unroll 1
-    for (int first = 0; first < splits; first += BATCH * MERGE_LANES) {
+    for (int first = 0; first < partial_count; first += BATCH * MERGE_LANES) {
         Floats2 weights[BATCH];
         Floats4 partials[BATCH];
 #pragma unroll
@@ -28,9 +29,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_merge(AttentionA
             int split = first + i * MERGE_LANES + lane;
             weights[i] = {{-1e30f, 0.0f}};
             partials[i] = {};
-            if (split < splits) {
-                weights[i] = a.weights[first_partial + split];
-                partials[i] = *(const Floats4*)(a.partials + (first_partial + split) * HEAD_SIZE + column);
+            if (split < partial_count) {
+                u64 partial = first_partial + (split < splits ? split : a.splits);
+                weights[i] = a.weights[partial];
+                partials[i] = *(const Floats4*)(a.partials + partial * HEAD_SIZE + column);
             }
         }
         float top = largest;

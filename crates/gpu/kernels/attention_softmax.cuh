@@ -130,7 +130,7 @@ template <int WIDTH> struct Softmax {
                 store_finished(a.out + (row * HEADS + head) * HEAD_SIZE + column, gates, half, 1.0f / total);
                 continue;
             }
-            u64 partial = (row * HEADS + head) * a.splits + split;
+            u64 partial = (row * HEADS + head) * partials_each(a) + split;
             float* out = a.partials + partial * HEAD_SIZE + column;
 #pragma unroll
             for (int n = 0; n < WIDTH / 8; n++) *(Floats2*)(out + 8 * n) = {{sums[n][2 * half], sums[n][2 * half + 1]}};

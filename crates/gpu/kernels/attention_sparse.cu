@@ -1,10 +1,11 @@
 // Attention over a row's chosen blocks and its unfinished one, after `attention_store` and `attention_select`.
 //
 // Grid: rows x splits x KV heads. The visible tokens, in order, are cut into tiles. Decode steps leave partial sums.
+// With desks, one more split comes first, which deals with the cores.
+#include "attention_desk.cuh"
 #include "attention_slices.cuh"
 
 constexpr int THREADS = 32 * SLICES;
-constexpr int TILE_BLOCKS = TILE_KEYS / BLOCK_TOKENS;
 
 struct alignas(16) Shared {
     KeyTile tiles[STAGES];
@@ -16,12 +17,16 @@ static_assert(sizeof(Shared) == SHARED_BYTES);
 extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_sparse(AttentionArguments a) {
     Shared& shared = *(Shared*)shared_memory();
     u64 number = blockIdx.x;
-    int split = blockIdx.y, kv_head = blockIdx.z;
+    int split = (int)blockIdx.y - (a.desks != nullptr), kv_head = blockIdx.z;
     Row row = a.rows[number];
     int visible = visible_tokens(row.index), complete = (row.index + 1) / BLOCK_TOKENS;
     int tile_count = ((visible + TILE_KEYS - 1) / TILE_KEYS - split + a.splits - 1) / a.splits;
     auto first_slot = [&](int i) { return (split + i * (int)a.splits) * TILE_KEYS; };
     await_earlier_kernels();
+    if (split < 0) {
+        if (kv_head == 0 && has_cores(a, row)) attend_on_cores<THREADS>(a, number, row, count_core_tiles<THREADS>(a, number, row));
+        return;
+    }
     if (tile_count == 0) return;
 
     // Query rows past the group repeat its last.
@@ -34,11 +39,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_sparse(Attent
 #pragma unroll 4
     for (int i = threadIdx.x; i < tile_count * TILE_BLOCKS; i += THREADS) {
         int rank = first_slot(i / TILE_BLOCKS) / BLOCK_TOKENS + i % TILE_BLOCKS;
-        rank = min(rank, (visible - 1) / BLOCK_TOKENS);
-        u32 block = rank;
-        if (complete > BLOCKS_KEPT) block = rank < BLOCKS_KEPT ? a.chosen[number * BLOCKS_KEPT + rank] : complete;
+        u32 block = block_at(a, number, complete, min(rank, (visible - 1) / BLOCK_TOKENS));
         shared.blocks[i] = cached_token(a, row.pages, kv_head, block * BLOCK_TOKENS);
     }
+    int first_tile = (count_core_tiles<THREADS>(a, number, row) - split + a.splits - 1) / a.splits;
     __syncthreads();
 
     auto fetch = [&](int i) {
@@ -51,9 +55,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_sparse(Attent
         copy_commit();
     };
 #pragma unroll
-    for (int i = 0; i < STAGES; i++) fetch(i);
+    for (int i = 0; i < STAGES; i++) fetch(first_tile + i);
 #pragma unroll 1
-    for (int i = 0; i < tile_count; i++) {
+    for (int i = first_tile; i < tile_count; i++) {
         KeyTile& tile = shared.tiles[i % STAGES];
         copy_wait<STAGES - 1>();
         decode_tile<THREADS>(tile, visible - first_slot(i));

@@ -258,9 +258,6 @@ struct CombineParameters {
     float scale;
 };
 
-// Windows resets a card that is busy for two seconds.
-constexpr u64 PATIENCE_NS = 1000000000;
-
 // The first block to come watches for all. Reads of one word cross the link in turn, and each waits behind any copy.
 // The card's memory would be idle meanwhile, so the other warps bring the next weights into its cache.
 DEVICE void await_cores(const CombineParameters& p, u32 ticket) {
@@ -277,10 +274,7 @@ DEVICE void await_cores(const CombineParameters& p, u32 ticket) {
         }
     } else if (threadIdx.x == 0) {
         const bool watches = atomicExch(&handshake->watched, ticket) != ticket;
-        const u64 start = nanoseconds();
-        while (!is_released(watches ? &p.mailbox->answered : &handshake->answered, ticket) && !*(volatile u32*)&handshake->timed_out) {
-            if (nanoseconds() - start > PATIENCE_NS) *(volatile u32*)&handshake->timed_out = 1;
-        }
+        await_release(watches ? &p.mailbox->answered : &handshake->answered, ticket, handshake);
         if (watches) __threadfence(), *(volatile u32*)&handshake->answered = ticket;
     }
     __syncthreads();

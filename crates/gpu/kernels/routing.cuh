@@ -2,7 +2,7 @@
 //
 // Defines: EXPERTS (E), USED (k).
 #pragma once
-#include "intrinsics.cuh"
+#include "handshake.cuh"
 
 constexpr int DECODE_USES = 16 * USED;
 static_assert(DECODE_USES <= 256, "a thread and a byte for each use");
@@ -20,16 +20,6 @@ struct alignas(16) Vacancy {
 };
 
 constexpr int VACANCIES = 16;
-
-// On the card, for the whole of a step.
-struct Handshake {
-    u32 last_ticket;
-    u32 awaited;  // the current layer's ticket, or 0 if the cores have no part in it
-    u32 timed_out;
-    u32 link_uses;
-    u32 arrived, overdue;  // experts that were wanted after their copy had been promised
-    u32 watched, answered; // the last ticket for which a block has watched the mailbox, and that it has seen there
-};
 
 // What a lane has of a row's experts. It has none if `rank` is USED or more.
 struct Pick { u32 rank, expert; float weight; };

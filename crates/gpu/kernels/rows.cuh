@@ -17,4 +17,10 @@ struct Row {
     u32 is_tentative; // its run leaves the state to a commit
     const PagePlace* pages;
     u8* state;        // the sequence's recurrent state; a layer adds its own offset
+    // So many of the sequence's first tokens lie where the cores can attend to them. Of the row's keys among those, the
+    // cores take their share of all but `link_keys`.
+    u32 tokens_in_ram;
+    u16 link_keys, cores_share;
 };
+
+constexpr int WHOLE_SHARE = 256;

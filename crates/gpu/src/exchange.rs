@@ -6,6 +6,7 @@ use esker_model::Model;
 
 use crate::catalog::{Catalog, KernelId, Queue, Start};
 use crate::compiler::KernelSpec;
+use crate::desks::Desks;
 use crate::driver::{DeviceBuffer, PinnedBuffer, Stream};
 use crate::entry::Entry;
 use crate::inbox::Inbox;
@@ -26,7 +27,7 @@ pub struct TableUpdate {
     pub entry: u64,
 }
 
-/// `Handshake` of `routing.cuh`. It heads the report, and each layer's routing follows.
+/// `Handshake` of `handshake.cuh`. It heads the report, and each layer's routing follows.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Handshake {
@@ -149,7 +150,7 @@ impl Exchange {
     }
 
     /// Describes a step for `receive`. The last one has sent its results.
-    pub fn describe(&mut self, step: &Step, sequences: &Sequences, updates: &[TableUpdate]) {
+    pub fn describe(&mut self, step: &Step, sequences: &Sequences, desks: Option<&Desks>, updates: &[TableUpdate]) {
         let row_bytes = step.rows.len() * size_of::<CardRow>();
         let page_table = self.row_table() + row_bytes as u64;
         let (drawn, rest) = self.host_tables.as_mut_slice::<u8>().split_at_mut(DRAWN_BYTES);
@@ -168,6 +169,7 @@ impl Exchange {
                     is_tentative: run.is_tentative.into(),
                     pages: page_table + 8 * used as u64,
                     state: sequences.state(run.state),
+                    lending: desks.map(|desks| desks.lending(row)).unwrap_or_default(),
                 };
             }
             for &page in &step.pages[run.pages.clone()] {

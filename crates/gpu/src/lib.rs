@@ -3,6 +3,7 @@
 mod blocks;
 mod catalog;
 pub mod compiler;
+mod desks;
 pub mod driver;
 mod entry;
 mod exchange;

@@ -137,8 +137,7 @@ impl Sequences {
                 let pages = pages_of(step, run);
                 let Some(place) = pages.len().checked_sub(age + 1) else { continue };
                 let is_only_read = place < run.start / PAGE_TOKENS;
-                let is_in_ram = matches!(self.pages[pages[place].0 as usize].body, Body::Ram(_));
-                if !(is_in_ram && is_only_read) || std::mem::take(&mut may_return) {
+                if !(self.is_in_ram(pages[place]) && is_only_read) || std::mem::take(&mut may_return) {
                     self.bring(pages[place], stream)?;
                 }
             }
@@ -158,6 +157,20 @@ impl Sequences {
             Body::Ram(place) => self.ram.address(place),
         };
         [staged.map_or_else(own, |address| address + 1), index]
+    }
+
+    pub fn is_in_ram(&self, page: PageId) -> bool {
+        matches!(self.pages[page.0 as usize].body, Body::Ram(_))
+    }
+
+    /// A part of the body of a page that `is_in_ram`.
+    ///
+    /// # Safety
+    /// The card's writes to it are over, and there are none while the slice lives.
+    pub unsafe fn in_ram(&self, page: PageId, part: Range<usize>) -> &[u8] {
+        let Body::Ram(place) = self.pages[page.0 as usize].body else { panic!("{page:?} is not in RAM") };
+        // SAFETY: passed on from the caller.
+        unsafe { self.ram.bytes(place, part) }
     }
 
     pub fn state(&self, state: StateId) -> u64 {

@@ -6,6 +6,7 @@ mod arch;
 pub mod cache;
 mod cost;
 pub mod guesses;
+pub mod keys;
 mod neighbours;
 mod offers;
 mod peering;

@@ -2,16 +2,28 @@
 
 use super::floats::{F16, TILE_INPUTS, load, tile};
 use super::vector::{GRAIN, lanes};
-use crate::simd::{Level, Simd, dispatch};
+use crate::simd::{Level, Simd, dispatch, prefetch_bytes};
 
 /// Keys in a tile. With their values they fit the first-level cache at a head size of 256.
 pub const TILE_KEYS: usize = 32;
 
-/// Rows of d F16 values. Places past `count` repeat a valid row.
-pub struct KeyTile {
-    pub keys: [*const u8; TILE_KEYS],
-    pub values: [*const u8; TILE_KEYS],
+/// A token's K and its V.
+pub type Rows<'a> = [&'a [u8]; 2];
+
+/// Some tokens of one KV head, whose K and V have `size` values each.
+pub struct Keys<Locate, Unpack> {
+    pub size: usize,
     pub count: usize,
+    pub rows: Locate,
+    /// Unless the rows are F16: writes K and then V as that, once for all queries.
+    pub unpack: Option<Unpack>,
+}
+
+/// Rows of d F16 values. Places past `count` repeat a valid row.
+struct KeyTile {
+    keys: [*const u8; TILE_KEYS],
+    values: [*const u8; TILE_KEYS],
+    count: usize,
 }
 
 /// A query's running state is d weighted sums of values, the largest score so far, and the sum of the weights.
@@ -24,40 +36,93 @@ pub fn start(state: &mut [f32], size: usize) {
     state[size] = f32::MIN;
 }
 
-/// The output of a head, from its states over separate parts of the keys.
-pub fn finish<'a>(level: Level, states: impl Iterator<Item = &'a [f32]> + Clone, out: &mut [f32]) {
+/// The output of a head, from its states over separate parts of the keys. Returns the logarithm of all their weights.
+pub fn finish<'a>(level: Level, states: impl Iterator<Item = &'a [f32]> + Clone, out: &mut [f32]) -> f32 {
     let size = out.len();
     let largest = states.clone().fold(f32::MIN, |largest, state| largest.max(state[size]));
     let share = |state: &[f32]| (state[size] - largest).exp();
     let total: f32 = states.clone().map(|state| share(state) * state[size + 1]).sum();
     out.fill(0.0);
     states.for_each(|state| super::vector::add_scaled(level, out, share(state) / total, &state[..size]));
+    largest + total.ln()
 }
 
-/// Each query, of `size` values and already scaled, takes in the first `visible(query)` keys of the tile.
-///
+/// Each query, already scaled, takes in the first `visible(query)` keys. `unpacked` is room for a tile.
+pub fn absorb<'a>(
+    level: Level,
+    keys: &Keys<impl Fn(usize) -> Rows<'a>, impl Fn(Rows<'a>, &mut [u8])>,
+    queries: &[f32],
+    states: &mut [f32],
+    visible: &dyn Fn(usize) -> usize,
+    unpacked: &mut [u8],
+) {
+    let &Keys { size, count, .. } = keys;
+    let locate = |first: usize| -> [Rows<'a>; TILE_KEYS] {
+        std::array::from_fn(|place| if first + place < count { (keys.rows)(first + place) } else { Rows::default() })
+    };
+    let mut next = locate(0);
+    Ahead(next.as_flattened().iter()).fetch(usize::MAX);
+    for first in (0..count).step_by(TILE_KEYS) {
+        let (rows, count) = (std::mem::replace(&mut next, locate(first + TILE_KEYS)), TILE_KEYS.min(count - first));
+        let mut ahead = Ahead(next.as_flattened().iter());
+        if let Some(unpack) = &keys.unpack {
+            for (rows, halves) in rows[..count].iter().zip(unpacked.chunks_exact_mut(4 * size)) {
+                unpack(*rows, halves);
+                ahead.fetch(1);
+            }
+        }
+        let row = |place: usize, part: usize| match keys.unpack {
+            Some(_) => unpacked[2 * size * (2 * place + part)..][..2 * size].as_ptr(),
+            None => rows[place][part][..2 * size].as_ptr(),
+        };
+        let [keys, values] = [0, 1].map(|part| std::array::from_fn(|place| row(place.min(count - 1), part)));
+        let visible = |query| visible(query).saturating_sub(first);
+        // SAFETY: the rows were cut to `size` values, from slices that outlive the call.
+        unsafe { absorb_tile(level, &KeyTile { keys, values, count }, size, queries, states, &visible, &mut ahead) };
+        ahead.fetch(usize::MAX);
+    }
+}
+
+/// The next tile's rows. RAM answers only so many requests at once, so they are spread over this tile's arithmetic.
+struct Ahead<'a, 'b>(std::slice::Iter<'a, &'b [u8]>);
+
+impl Ahead<'_, '_> {
+    #[inline(always)]
+    fn fetch(&mut self, rows: usize) {
+        self.0.by_ref().take(rows).for_each(|row| prefetch_bytes(row.as_ptr(), row.len()));
+    }
+}
+
 /// # Safety
 /// The tile's rows have `size` values, and nobody writes them during the call.
-pub unsafe fn absorb(
+unsafe fn absorb_tile(
     level: Level,
     keys: &KeyTile,
     size: usize,
     queries: &[f32],
     states: &mut [f32],
     visible: &dyn Fn(usize) -> usize,
+    ahead: &mut Ahead,
 ) {
     assert!(size.is_multiple_of(GRAIN));
-    let groups = queries.chunks(TILE_INPUTS * size).zip(states.chunks_mut(TILE_INPUTS * state_len(size)));
-    dispatch!(level, s => for (group, (queries, states)) in groups.enumerate() {
-        let first = group * TILE_INPUTS;
+    let (all, mut first) = (queries.len() / size, 0);
+    dispatch!(level, s => while first < all {
+        // Vectors of 16 lanes come with twice the registers.
+        let is_wide = lanes(s) == 16 && all - first >= 2 * TILE_INPUTS;
+        let few = if is_wide { 2 * TILE_INPUTS } else { TILE_INPUTS.min(all - first) };
+        let queries = &queries[first * size..][..few * size];
+        let states = &mut states[first * state_len(size)..][..few * state_len(size)];
+        let visible = |query| visible(first + query);
         // SAFETY: passed on from the caller.
         unsafe {
-            match queries.len() / size {
-                1 => absorb_few(s, keys, queries, states, [visible(first)]),
-                2 => absorb_few(s, keys, queries, states, [visible(first), visible(first + 1)]),
-                _ => absorb_few(s, keys, queries, states, [visible(first), visible(first + 1), visible(first + 2)]),
+            match few {
+                _ if is_wide => absorb_few::<_, 6>(s, keys, queries, states, std::array::from_fn(visible), ahead),
+                1 => absorb_few::<_, 1>(s, keys, queries, states, std::array::from_fn(visible), ahead),
+                2 => absorb_few::<_, 2>(s, keys, queries, states, std::array::from_fn(visible), ahead),
+                _ => absorb_few::<_, 3>(s, keys, queries, states, std::array::from_fn(visible), ahead),
             }
         }
+        first += few;
     })
 }
 
@@ -68,12 +133,14 @@ unsafe fn absorb_few<S: Simd, const QUERIES: usize>(
     queries: &[f32],
     states: &mut [f32],
     visible: [usize; QUERIES],
+    ahead: &mut Ahead,
 ) {
     let size = queries.len() / QUERIES;
     let count = visible.into_iter().fold(0, usize::max).min(keys.count);
     let x: [*const f32; QUERIES] = std::array::from_fn(|query| queries[query * size..].as_ptr());
     let mut weights = [[0.0; TILE_KEYS]; QUERIES];
     for (index, &four) in keys.keys.as_chunks().0[..count.div_ceil(4)].iter().enumerate() {
+        ahead.fetch(2);
         // SAFETY: keys and queries have `size` values.
         let scores = unsafe { tile::<S, F16, QUERIES, false>(s, four, x, size) };
         for query in 0..QUERIES {
@@ -90,10 +157,10 @@ unsafe fn absorb_few<S: Simd, const QUERIES: usize>(
     // SAFETY: the columns lie within `size`.
     unsafe {
         for col in (0..wide).step_by(4 * S::LANES) {
-            add_values::<S, QUERIES, 4>(s, values, &weights, fades, col, states);
+            add_values::<S, QUERIES, 4>(s, values, &weights, fades, col, states, ahead);
         }
         for col in (wide..size).step_by(S::LANES) {
-            add_values::<S, QUERIES, 1>(s, values, &weights, fades, col, states);
+            add_values::<S, QUERIES, 1>(s, values, &weights, fades, col, states, ahead);
         }
     }
 }
@@ -125,10 +192,14 @@ unsafe fn add_values<S: Simd, const QUERIES: usize, const VECTORS: usize>(
     fades: [f32; QUERIES],
     col: usize,
     states: &mut [f32],
+    ahead: &mut Ahead,
 ) {
     let stride = states.len() / QUERIES;
     let mut sums = [[s.zero(); VECTORS]; QUERIES];
     for (key, &row) in (0..TILE_KEYS).zip(values) {
+        if key % 8 == 0 {
+            ahead.fetch(1);
+        }
         #[allow(clippy::needless_range_loop, reason = "it is the inner index")]
         for at in 0..VECTORS {
             // SAFETY: promised by the caller.

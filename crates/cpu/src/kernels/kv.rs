@@ -1,6 +1,6 @@
 //! Rows of the KV cache: one head of one token, in each type.
 
-use esker_device::KvType;
+use esker_device::{CardToken, KvType};
 
 use super::vector::{lanes, store_clamped, to_halves};
 use crate::formats::BLOCK_VALUES;
@@ -34,6 +34,16 @@ pub fn unpack(level: Level, kv: KvType, row: &[u8], halves: &mut [u8]) {
             }
         }),
     }
+}
+
+/// Turns a card's quantised token into the F16 values of K and then V.
+pub fn unpack_from_card(level: Level, layout: CardToken, token: &[u8], halves: &mut [u8]) {
+    dispatch!(level, s => for (block, out) in halves.as_chunks_mut::<{ 2 * BLOCK_VALUES }>().0.iter_mut().enumerate() {
+        let (codes, zero, scale) = layout.block(token, block);
+        for at in (0..BLOCK_VALUES).step_by(lanes(s)) {
+            store_centred(s, s.widen_bytes(&codes[at..]), zero, scale_of(s, &scale), &mut out[2 * at..]);
+        }
+    })
 }
 
 #[inline(always)]

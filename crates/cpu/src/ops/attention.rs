@@ -12,12 +12,11 @@ use super::indexer::Indexing;
 use super::products::{Activations, Ready, multiply, project};
 use super::rotation::Rotation;
 use super::{Chunk, Token};
-use crate::kernels::attention::{KeyTile, TILE_KEYS, absorb, finish, start, state_len};
+use crate::kernels::attention::{Keys, Rows, TILE_KEYS, absorb, finish, start, state_len};
 use crate::kernels::{UNPACKED_BYTES, kv, vector};
 use crate::layout::{Layout, attention_matrices, keys_bytes};
 use crate::memory::{Buffer, Grid};
 use crate::pool::{LOCAL_FLOATS, Local};
-use crate::simd::prefetch_bytes;
 
 pub const MAX_SEGMENTS: usize = 16;
 const MIN_SEGMENT_KEYS: usize = 2 * TILE_KEYS;
@@ -220,36 +219,18 @@ impl<'a> AttentionMixer<'a> {
         }
         states.chunks_exact_mut(state_len(size)).for_each(|state| start(state, size));
 
-        for first in keys.clone().step_by(TILE_KEYS) {
-            let visible = |query: usize| (past.len() + query / group + 1).saturating_sub(q.height() + first);
-            // SAFETY: the tile's rows lie in pages that nobody writes, or in this thread's scratch.
-            unsafe {
-                let tile = self.tile(past, kv_head, first..keys.end.min(first + TILE_KEYS), local.unpacked);
-                absorb(self.chunk.workers.level, &tile, size, queries, states, &visible);
-            }
-        }
+        let (level, first) = (self.chunk.workers.level, keys.start);
+        let rows = |key: usize| {
+            let index = past.index(first + key);
+            // SAFETY: nobody writes the pages.
+            self.cached(past.token, index, kv_head).map(|page| unsafe { page.read(index % PAGE_TOKENS) })
+        };
+        let unpack = |rows: Rows<'_>, halves: &mut [u8]| {
+            rows.iter().zip(halves.chunks_mut(2 * size)).for_each(|(row, out)| kv::unpack(level, self.kv, row, out));
+        };
+        let keys = Keys { size, count: keys.len(), rows, unpack: (self.kv != KvType::F16).then_some(unpack) };
+        let visible = |query: usize| (past.len() + query / group + 1).saturating_sub(q.height() + first);
+        absorb(level, &keys, queries, states, &visible, local.unpacked);
         states
-    }
-
-    /// Rows that are not F16 are made so in `unpacked`, once for all queries.
-    unsafe fn tile(&self, past: Past<'_>, kv_head: usize, keys: Range<usize>, unpacked: &mut [u8]) -> KeyTile {
-        let (size, count) = (self.layer.head_size, keys.len());
-        let mut rows: [[&[u8]; TILE_KEYS]; 2] = [[&[]; _]; _];
-        for (place, index) in keys.map(|key| past.index(key)).enumerate() {
-            for (rows, page) in rows.iter_mut().zip(self.cached(past.token, index, kv_head)) {
-                // SAFETY: nobody writes the pages.
-                rows[place] = unsafe { page.read(index % PAGE_TOKENS) };
-                prefetch_bytes(rows[place].as_ptr(), rows[place].len());
-            }
-        }
-        if self.kv != KvType::F16 {
-            for (row, halves) in rows.iter_mut().flat_map(|rows| &mut rows[..count]).zip(unpacked.chunks_mut(2 * size))
-            {
-                kv::unpack(self.chunk.workers.level, self.kv, row, halves);
-                *row = halves;
-            }
-        }
-        let [keys, values] = rows.map(|rows| std::array::from_fn(|place| rows[place.min(count - 1)].as_ptr()));
-        KeyTile { keys, values, count }
     }
 }

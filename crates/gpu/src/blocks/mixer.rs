@@ -10,6 +10,7 @@ use esker_model::{DeltaNet, Mixer, Model};
 use super::Reader;
 use crate::catalog::{Catalog, Constant, Hardware, Queue};
 use crate::compiler::{KernelSpec, Kernels};
+use crate::desks::DeskWiring;
 use crate::mixer::{AttentionCore, AttentionRoom, CacheShape, DeltaCore, MixerIo, PageParts};
 use crate::products::{Projection, Source};
 use crate::rows::CardRow;
@@ -128,7 +129,7 @@ impl MixerBlock {
         queue: &Queue,
         core: &Core,
         pass: &Pass,
-        row_table: u64,
+        (row_table, desks): (u64, DeskWiring),
         runs: &[Run],
         sequences: &Sequences,
     ) -> Result<()> {
@@ -142,6 +143,7 @@ impl MixerBlock {
             out: mixed.skip_rows(first - pass.first).address,
             chosen: pass.scratch.blocks + (first * self.chosen_bytes()) as u64,
             scratch,
+            desks,
         };
         self.reader.read(queue, pass)?;
         self.input.run(queue, pass, self.reader.input(pass), projected)?;

@@ -7,7 +7,8 @@ use std::time::Instant;
 use esker_device::{Capacity, Cores, DECODE_ROWS, Result};
 use esker_model::{Layer, Mixer, Model};
 use esker_plan::cache::{Popularity, Room, Swap};
-use esker_plan::guesses::DISTANCE;
+use esker_plan::guesses::{DISTANCE, crowded};
+use esker_plan::keys::KeyCosts;
 use esker_plan::share::{MissCosts, Slowness};
 
 use super::guesses::Sources;
@@ -173,7 +174,13 @@ impl Tier {
     /// As the card's table of shares has them.
     fn decode_costs(&self, layer: usize) -> MissCosts {
         let chance = if self.guesses.covers(layer + DISTANCE) { self.guess_chance } else { 0.0 };
-        esker_plan::guesses::crowded(self.costs[layer].with(self.decode_slowness[1]), chance)
+        crowded(self.costs[layer].with(self.decode_slowness[1]), chance)
+    }
+
+    /// For keys of so many bytes. As with a miss, the link would bring them in place of experts on a guess.
+    pub fn key_costs(&self, key_bytes: usize) -> Option<KeyCosts> {
+        let (&costs, &bytes) = self.costs.iter().zip(&self.expert_bytes).max_by_key(|&(_, bytes)| bytes)?;
+        Some(KeyCosts::like(crowded(costs, self.guess_chance), key_bytes as f64 / bytes as f64))
     }
 
     /// Whether the link is free to bring experts on a guess.

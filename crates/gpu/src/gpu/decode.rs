@@ -100,16 +100,27 @@ impl Gpu {
         Ok(())
     }
 
+    pub(super) fn runs_graphs(&self) -> bool {
+        !self.cutting.is_on() && !self.queue.stream.is_profiling()
+    }
+
     pub(super) fn launch(&mut self, step: &Step, ops: &[Op], pass: &Pass) -> Result<()> {
-        if !self.cutting.is_on() && !self.queue.stream.is_profiling() && self.record(step, ops, pass)? {
+        if self.runs_graphs() && self.record(step, ops, pass)? {
             self.recordings[0].graph.launch(&self.queue.stream)
         } else {
             self.launch_stepwise(step, ops, pass)
         }
     }
 
-    /// Queues the step's ops. `pause` is called where the card is about to need the cores' results.
-    fn enqueue_all(&self, step: &Step, ops: &[Op], pass: &Pass, mut pause: impl FnMut() -> Result<()>) -> Result<()> {
+    /// Queues the step's ops. Any `pause` is called where the card is about to need the cores' results, and with one
+    /// attention needs none.
+    fn enqueue_all(
+        &self,
+        step: &Step,
+        ops: &[Op],
+        pass: &Pass,
+        mut pause: Option<&mut dyn FnMut() -> Result<()>>,
+    ) -> Result<()> {
         let entering = if matches!(ops, [Op::Ngram(_), ..]) { [0, pass.rows] } else { [pass.rows, 0] };
         self.exchange.receive(&self.queue, self.cache.table_address(0), &pass.scratch, entering)?;
         let mut unsent_rows = pass.rows;
@@ -123,9 +134,10 @@ impl Gpu {
                     let layer = layer - self.blocks.range.start;
                     let (block, wiring) = (expert_block(&self.blocks, layer)?, self.wiring(layer, pass.rows));
                     block.decode(&self.queue, pass, &wiring)?;
-                    pause()?;
+                    pause.iter_mut().try_for_each(|pause| pause())?;
                     block.combine(&self.queue, pass, &wiring)?;
                 }
+                Op::Attention(layer) if pause.is_none() => self.mix(step, layer, pass, self.desk_wiring(layer))?,
                 Op::Sample => {
                     if self.mailbox[0] != 0 {
                         self.exchange.send_routing(&self.queue, std::mem::take(&mut unsent_rows))?;
@@ -146,7 +158,7 @@ impl Gpu {
             Some(index) => self.recordings[..=index].rotate_right(1),
             None => {
                 self.recordings.truncate(most_recordings(self.blocks.has_ngram()) - 1);
-                match self.queue.stream.capture(|| self.enqueue_all(step, ops, pass, || Ok(()))) {
+                match self.queue.stream.capture(|| self.enqueue_all(step, ops, pass, None)) {
                     Ok(graph) => self.recordings.insert(0, Recording { shape, ops: ops.to_vec(), graph }),
                     // The reserve for graphs is free memory, which another program can take.
                     Err(Error::Memory(cause)) => {
@@ -164,14 +176,15 @@ impl Gpu {
 
     fn launch_stepwise(&mut self, step: &Step, ops: &[Op], pass: &Pass) -> Result<()> {
         let mut tier = self.tier.take();
-        let launched = self.enqueue_all(step, ops, pass, || {
+        let mut pause = || {
             if let Some(tier) = &mut tier {
                 self.queue.stream.synchronize()?;
                 self.expect_progress(step);
                 tier.serve_from_disk(&self.cache)?;
             }
             Ok(())
-        });
+        };
+        let launched = self.enqueue_all(step, ops, pass, Some(&mut pause));
         self.tier = tier;
         launched
     }

@@ -2,6 +2,7 @@
 
 mod calibration;
 mod decode;
+mod distant_pages;
 mod drafting;
 mod faults;
 mod fit;
@@ -34,6 +35,7 @@ pub use resize::VramBudget;
 
 use crate::blocks::{Blocks, Core, ExpertBlock, FeedForwardBlock, Landing, Wiring};
 use crate::catalog::{KernelId, Queue};
+use crate::desks::{DeskWiring, Desks};
 use crate::driver::{DeviceBuffer, PinnedBuffer};
 use crate::exchange::Exchange;
 use crate::experts::{Cache, Guesses, Tier, Vacancies};
@@ -70,6 +72,8 @@ pub struct Gpu {
     cache: Cache,
     /// Absent when every expert stays on the card.
     tier: Option<Tier>,
+    /// Present with a tier, if attention is sparse.
+    desks: Option<Desks>,
     /// Where the card sees the tier's mailbox, the cores' inputs, their outputs, the vacancies, and the guesses' boards.
     mailbox: [u64; 5],
     /// Whether the decode step under way guesses at experts.
@@ -120,7 +124,12 @@ impl Gpu {
 
     fn describe(&mut self, step: &Step) -> Result<()> {
         self.sampler.prepare(step);
-        self.exchange.describe(step, &self.sequences, self.cache.take_updates(&self.queue.stream)?);
+        self.exchange.describe(
+            step,
+            &self.sequences,
+            self.desks.as_ref(),
+            self.cache.take_updates(&self.queue.stream)?,
+        );
         Ok(())
     }
 
@@ -168,33 +177,11 @@ impl Gpu {
         !self.cutting.is_on() && self.cutting.trusts_driver() && self.tier.as_ref().is_some_and(Tier::can_guess)
     }
 
-    /// On a slowed link, holds a placed step up for the pages that its attention will read straight from RAM.
-    fn slow_page_reads(&self, step: &Step, ops: &[Op]) -> Result<()> {
-        if self.ballast_kernel.is_none() {
-            return Ok(());
-        }
-        let layers = ops.iter().filter(|op| matches!(op, Op::Attention(_))).count();
-        self.queue.stream.add_ballast(layers * self.page_bytes_over_link(step))
-    }
-
-    /// What each attention layer of a placed step reads straight from RAM.
-    fn page_bytes_over_link(&self, step: &Step) -> usize {
-        let bytes = step.runs.iter().map(|run| {
-            let (keys, visible) = (run.start + run.rows.len(), self.sequences.bytes.visible_tokens);
-            let share = self.pace.share_read(keys, visible, step.rows.len() <= DECODE_ROWS);
-            share * (run.rows.len() * self.sequences.unstaged_bytes(&step.pages[run.pages.clone()])) as f64
-        });
-        bytes.sum::<f64>() as usize
-    }
-
     /// Queues an op that needs nothing from the host.
     fn enqueue(&self, step: &Step, op: Op, pass: &Pass) -> Result<()> {
         let own = |layer: usize| layer - self.blocks.range.start;
         match op {
-            Op::Attention(layer) | Op::DeltaNet(layer) => {
-                let (block, core) = (&self.blocks.layers[own(layer)].mixer, &self.mixer_cores[own(layer)]);
-                block.run(&self.queue, core, pass, self.exchange.row_table(), &step.runs, &self.sequences)
-            }
+            Op::Attention(layer) | Op::DeltaNet(layer) => self.mix(step, layer, pass, DeskWiring::default()),
             Op::Dense(layer) => match &self.blocks.layers[own(layer)].ffn {
                 FeedForwardBlock::Dense(block) => block.run(&self.queue, pass),
                 FeedForwardBlock::Experts(_) => Err(misplaced(op)),
@@ -206,6 +193,12 @@ impl Gpu {
             Op::Follow | Op::Join { .. } | Op::Guess => self.enqueue_draft_op(step, op, pass),
             Op::Experts(_) | Op::Sample => Err(misplaced(op)),
         }
+    }
+
+    fn mix(&self, step: &Step, layer: usize, pass: &Pass, desks: DeskWiring) -> Result<()> {
+        let own = layer - self.blocks.range.start;
+        let (block, core) = (&self.blocks.layers[own].mixer, &self.mixer_cores[own]);
+        block.run(&self.queue, core, pass, (self.exchange.row_table(), desks), &step.runs, &self.sequences)
     }
 
     fn sample(&self, step: &Step, pass: &Pass) -> Result<()> {
@@ -235,6 +228,7 @@ impl Gpu {
         step.saves.iter().for_each(|save| self.sequences.place_state(save.state));
         self.place_pages(|sequences, stream| sequences.place_all(step, stream))?;
         self.expect_progress(step);
+        self.share_pages(step);
         self.slow_page_reads(step, ops)?;
         self.drafting.prepare(&self.model, step, ops);
         if step.rows.len() <= DECODE_ROWS { self.decode(step, input, ops) } else { self.read(step, input, ops) }?;
@@ -270,13 +264,16 @@ impl Gpu {
     fn serve(&mut self, is_done: fn(&Exchange) -> bool) -> Result<()> {
         flush(&self.queue.stream)?;
         let (stream, exchange, tier) = (&self.queue.stream, &self.exchange, &mut self.tier);
-        let (cache, link) = (&self.cache, &self.link.stream);
+        let (cache, link, desks) = (&self.cache, &self.link.stream, &mut self.desks);
+        let (sequences, cores) = (&self.sequences, &*self.cores);
         let mut serve_until = |give_up: &dyn Fn(Instant) -> bool| {
             let mut heard = Instant::now();
             for round in 1u64.. {
                 if is_done(exchange) {
                     return true;
-                } else if tier.as_mut().is_some_and(|tier| tier.serve(cache, link)) {
+                } else if tier.as_mut().is_some_and(|tier| tier.serve(cache, link))
+                    || desks.as_mut().is_some_and(|desks| desks.serve(sequences, cores))
+                {
                     heard = Instant::now();
                 } else if round % 1024 != 0 {
                     std::hint::spin_loop();
@@ -414,6 +411,7 @@ impl Device for Gpu {
             core_misses,
             guessed,
             peer_misses: self.tier.as_ref().map_or(0, Tier::peer_misses),
+            core_keys: self.desks.as_ref().map_or(0, |desks| desks.keys),
             experts_cached: self.cache.cached(),
             experts: self.cache.experts(),
             admissions: self.tier.as_ref().map_or(0, |tier| tier.admissions),

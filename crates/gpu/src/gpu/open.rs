@@ -199,6 +199,7 @@ impl Gpu {
             recordings: Vec::with_capacity(most_recordings(blocks.has_ngram())),
             seeing: tower.map(|tower| Seeing::new(context, tower)).transpose()?,
             tier: None,
+            desks: None,
             mailbox: [0; 5],
             guesses: false,
             handover: Handover::default(),
@@ -281,7 +282,7 @@ impl Gpu {
         }
         let guesses = Guesses::new(context, shapes.len(), guessed, self.landing())?;
         let tier = Tier::new(context, model, &self.capacity, cores, store, profile, popularity, guesses)?;
-        (self.mailbox, self.tier) = (tier.addresses(), Some(tier));
+        (self.desks, self.mailbox, self.tier) = (self.new_desks()?, tier.addresses(), Some(tier));
         // They have the mailbox's address in them.
         self.recordings.clear();
         Ok(())

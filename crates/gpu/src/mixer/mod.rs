@@ -13,6 +13,7 @@ pub use delta::DeltaCore;
 use esker_device::{Error, Result};
 
 use crate::compiler::{KernelSpec, Kernels};
+use crate::desks::DeskWiring;
 use crate::driver::{Kernel, Launch, Stream};
 
 /// Device addresses, each but `chosen` a multiple of 16.
@@ -30,6 +31,8 @@ pub struct MixerIo {
     /// For sparse attention: gets the rows of `Device::chosen_blocks`.
     pub chosen: u64,
     pub scratch: u64,
+    /// For sparse attention in a decode step.
+    pub desks: DeskWiring,
 }
 
 /// The size of each part of a page, a state or the scratch is a multiple of this.

@@ -12,7 +12,7 @@ const PIECE_BYTES: usize = 32 << 20;
 #[derive(Clone, Copy, PartialEq)]
 pub struct RamPlace(usize);
 
-/// Only the card reads or writes it, in the order of one stream.
+/// Only the card writes it, in the order of one stream.
 pub struct Ram {
     body_bytes: usize,
     most_places: usize,
@@ -78,8 +78,15 @@ impl Ram {
 
     /// Queues the opposite copy.
     pub fn download(&self, stream: &Stream, address: u64, place: RamPlace, part: Range<usize>) -> Result<()> {
-        // SAFETY: as in `upload`, and the host never looks at them.
+        // SAFETY: as in `upload`, and the host looks at them only once the card has gone past this copy.
         unsafe { stream.download_async(self.host(place, &part), address, part.len()) }
+    }
+
+    /// # Safety
+    /// The card's writes to this `part` of the body are over, and there are none while the slice lives.
+    pub unsafe fn bytes(&self, place: RamPlace, part: Range<usize>) -> &[u8] {
+        // SAFETY: the bytes are within a piece, which is initialised, and the caller rules out writers.
+        unsafe { std::slice::from_raw_parts(self.host(place, &part), part.len()) }
     }
 
     fn host(&self, place: RamPlace, part: &Range<usize>) -> *mut u8 {

@@ -38,6 +38,32 @@ fn answers_hold_wherever_the_pages_lie() {
     }
 }
 
+/// Two sparse layers that keep some tiles and a part of one, and have experts.
+fn sparse_with_experts() -> Model {
+    let indexer = Some(IndexerShape { heads: 2, head_size: 64, blocks_kept: 43 });
+    let attention = AttentionShape { indexer, ..Shape::SMALL_DENSE.attention };
+    let shape = Shape { layers: 2, width: 64, vocabulary: 64, attention, ..Shape::SMALL_MOE };
+    shape.build(Formats::all(Format::F16), 1)
+}
+
+#[test]
+fn the_cores_attend_to_their_share_of_the_blocks_in_ram_but_only_beside_misses() {
+    let model = sparse_with_experts();
+    let core_keys = |arch, kv, cached, link_fraction| {
+        let schedule = Schedule::new(model.vocabulary()).with_kv(kv).step(&[(0, 20)]).at_depth(730);
+        let answers = Answers::compute(&model, schedule.verify(&[(0, 3, 2)]).decode(0, 1)).unwrap();
+        let options = Options { most_cached_experts: cached, link_fraction, ..resident(PAGE_TOKENS) };
+        let mut gpu = open(&rig(arch), &model, &answers.capacity(), &options).unwrap();
+        let report = answers.judge(&mut gpu).unwrap();
+        assert!(report.passes(), "{kv} with {link_fraction:?} for the link\n{report}");
+        gpu.counters().core_keys
+    };
+    let [all, half] = [0.0, 0.5].map(|fraction| core_keys(86, KvType::F16, Some(2), Some(fraction)));
+    assert!(0 < half && half < all, "{half} of {all}");
+    assert!(core_keys(90, KvType::Int8, Some(2), Some(0.0)) > 0 && core_keys(60, KvType::Q4_0, Some(2), Some(0.0)) > 0);
+    assert_eq!([core_keys(86, KvType::F16, Some(2), Some(1.0)), core_keys(86, KvType::F16, None, Some(0.0))], [0, 0]);
+}
+
 fn longest() -> Capacity {
     Capacity { layers: 0..3, context: 1 << 18, pages: 1 << 10, states: 2, span: 512, kv: KvType::Int8 }
 }

@@ -23,6 +23,7 @@ use shape::{DECODE_MERGE_LANES, IndexShape, PROMPT_TILE_ROWS, SCORE_GROUP_ROWS, 
 
 use super::{Launcher, MixerIo};
 use crate::compiler::Kernels;
+use crate::desks::{DeskWiring, SparseLayer};
 use crate::driver::Stream;
 
 /// What the merge loads in one trip to memory.
@@ -102,16 +103,25 @@ impl AttentionCore {
         })
     }
 
+    pub fn sparse_layer(&self) -> Option<SparseLayer> {
+        let (Shape { heads, kv_heads, scale, .. }, token) = (self.shape, self.shape.token());
+        let IndexShape { block_tokens, blocks_kept, .. } = self.shape.index?;
+        let page_offset = self.arguments.page_offset as usize;
+        Some(SparseLayer { token, heads, kv_heads, block_tokens, blocks_kept, scale, page_offset })
+    }
+
     pub fn decode(&self, stream: &Stream, io: &MixerIo) -> Result<()> {
         assert!((1..=DECODE_ROWS).contains(&io.count), "a decode step of {} rows", io.count);
         let bound = self.arguments.bind(&self.shape, io, self.room.decode(io.count));
-        let mut arguments = Arguments { splits: self.decode_splits as u32, decoding: 1, ..bound };
+        let (DeskWiring { desks, handshake, desk_bytes, layer }, splits) = (io.desks, self.decode_splits as u32);
+        let mut arguments = Arguments { splits, decoding: 1, desks, handshake, desk_bytes, layer, ..bound };
         if let Some(selection) = &self.selection {
             arguments.score_stride = self.room.longest_stride as u32;
             self.store(stream, &arguments)?;
             selection.choose(stream, io.count, &arguments)?;
         }
-        self.sliced.launch(stream, [io.count, self.decode_splits, self.shape.kv_heads], true, &arguments)?;
+        let grid = [io.count, self.decode_splits + usize::from(desks != 0), self.shape.kv_heads];
+        self.sliced.launch(stream, grid, true, &arguments)?;
         self.merge(stream, &self.decode_merge, DECODE_MERGE_LANES, &arguments)
     }
 

@@ -79,7 +79,8 @@ impl AttentionRoom {
     }
 
     pub(super) fn decode(&self, rows: usize) -> Scratch {
-        Scratch { rows, partials: rows * self.shape.heads * self.decode_splits, scores: rows * self.longest_stride }
+        let partials_each = self.decode_splits + usize::from(self.shape.index.is_some());
+        Scratch { rows, partials: rows * self.shape.heads * partials_each, scores: rows * self.longest_stride }
     }
 
     pub(super) fn prompt(&self, rows: usize) -> Scratch {

@@ -1,6 +1,6 @@
 //! An attention layer's sizes, and the kernels that they call for. `attention.cuh` has the layouts.
 
-use esker_device::{DECODE_ROWS, KvType, PAGE_TOKENS, Result};
+use esker_device::{CardToken, DECODE_ROWS, KvType, PAGE_TOKENS, Result};
 use esker_model::{Attention, Indexer, Model, Pairing};
 use esker_plan::Arch;
 
@@ -103,9 +103,13 @@ impl Shape {
         })
     }
 
+    pub fn token(&self) -> CardToken {
+        CardToken { kv: self.kv, head_size: self.head_size }
+    }
+
     /// The size of `Page` in `attention.cuh`, and of the pooled keys.
     pub fn page_bytes(&self) -> PageParts {
-        let token_bytes = self.kv.format().row_bytes(2 * self.head_size).next_multiple_of(16);
+        let token_bytes = self.token().bytes();
         let (blocks, key_bytes) =
             self.index.map_or((0, 0), |it| (PAGE_TOKENS / it.block_tokens, it.head_size * size_of::<u16>()));
         let body = PAGE_TOKENS * (self.kv_heads * token_bytes + key_bytes) + blocks * size_of::<[u32; 4]>();

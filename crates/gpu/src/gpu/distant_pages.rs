@@ -1,0 +1,49 @@
+//! Who reads the pages that lie in RAM: the card over its link, or the cores.
+
+use esker_device::{DECODE_ROWS, Op, Result, Step};
+
+use super::Gpu;
+use crate::blocks::Core;
+use crate::desks::{DeskWiring, Desks};
+
+impl Gpu {
+    pub(super) fn new_desks(&self) -> Result<Option<Desks>> {
+        let layer = |core: &Core| if let Core::Attention(core) = core { core.sparse_layer() } else { None };
+        Desks::new(self.queue.stream.context(), self.mixer_cores.iter().map(layer).collect(), self.capacity.context)
+    }
+
+    /// For a placed step. The cores round in their own way, so they attend only in steps where they may run misses too.
+    pub(super) fn share_pages(&mut self, step: &Step) {
+        let can_wait = step.rows.len() <= DECODE_ROWS && self.runs_graphs();
+        let tier = self.tier.as_ref().filter(|_| can_wait && self.cache.cached() < self.cache.experts());
+        if let Some(desks) = &mut self.desks {
+            desks.open(step, &self.sequences, tier.and_then(|tier| tier.key_costs(desks.key_bytes)));
+        }
+    }
+
+    pub(super) fn desk_wiring(&self, layer: usize) -> DeskWiring {
+        let wiring = |desks: &Desks| desks.wiring(layer - self.blocks.range.start, self.exchange.handshake_address());
+        self.desks.as_ref().map(wiring).unwrap_or_default()
+    }
+
+    /// On a slowed link, holds a placed step up for the pages that its attention will read straight from RAM.
+    pub(super) fn slow_page_reads(&self, step: &Step, ops: &[Op]) -> Result<()> {
+        if self.ballast_kernel.is_none() {
+            return Ok(());
+        }
+        let layers = ops.iter().filter(|op| matches!(op, Op::Attention(_))).count();
+        self.queue.stream.add_ballast(layers * self.page_bytes_over_link(step))
+    }
+
+    /// What each attention layer of a placed step reads straight from RAM.
+    pub(super) fn page_bytes_over_link(&self, step: &Step) -> usize {
+        let bytes = step.runs.iter().map(|run| {
+            let (keys, visible) = (run.start + run.rows.len(), self.sequences.bytes.visible_tokens);
+            let share = self.pace.share_read(keys, visible, step.rows.len() <= DECODE_ROWS);
+            let in_ram = share * self.sequences.unstaged_bytes(&step.pages[run.pages.clone()]) as f64;
+            let on_cores = self.desks.as_ref().map_or(0.0, |desks| desks.expected_bytes(run.rows.start, share));
+            run.rows.len() as f64 * (in_ram - on_cores)
+        });
+        bytes.sum::<f64>() as usize
+    }
+}
