@@ -49,7 +49,7 @@ struct AttentionArguments {
     u64 page_offset;
     u64 index_offset;
     u16* queries;        // rows x H x d, in tile order
-    float* partials;     // rows x H x `partials_each` x d: weighted sums of values
+    float* partials;     // rows x H x partials_each x d: weighted sums of values
     Floats2* weights;    // for each of those: the largest score, and the sum of weights relative to it
     u16* index_queries;  // rows x INDEX_HEADS x INDEX_SIZE
     float* scores;       // rows x score_stride
@@ -65,11 +65,8 @@ struct AttentionArguments {
     float epsilon;
     float scale;         // times log2(e)
     u32 decoding;
-    u32 padding;
+    u32 partials_each;   // those of the splits, and with desks then the cores'
 };
-
-// The cores' partial sums follow those of the splits.
-DEVICE u32 partials_each(const AttentionArguments& a) { return a.splits + (INDEX_HEADS && a.desks); }
 
 DEVICE bool has_cores(const AttentionArguments& a, const Row& row) { return INDEX_HEADS && a.desks && row.tokens_in_ram; }
 

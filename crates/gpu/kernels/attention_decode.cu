@@ -181,5 +181,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) attention
         fetch(a, work, shared, i + STAGES, next);
     }
     slice.softmax.store(a, work.first_row, work.kv_head, 16 * team, work.row_count * GROUP, Slice::first_value(),
-                        work.split, false);
+                        work.split, a.splits, false);
 }

@@ -64,7 +64,7 @@ template <int THREADS> DEVICE void attend_on_cores(const AttentionArguments& a, 
 
     // All reads cross the link together.
     constexpr int FOURS = HEADS * HEAD_SIZE / 4, ROUNDS = (FOURS + THREADS - 1) / THREADS, BATCH = ROUNDS < 16 ? ROUNDS : 16;
-    auto partial_of = [&](int head) { return (number * HEADS + head) * partials_each(a) + a.splits; };
+    auto partial_of = [&](int head) { return (number * HEADS + head) * a.partials_each + a.splits; };
 #pragma unroll 1
     for (int first = threadIdx.x; first < FOURS; first += BATCH * THREADS) {
         Floats4 means[BATCH];

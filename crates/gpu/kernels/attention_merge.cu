@@ -18,7 +18,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_merge(AttentionA
 
     const float* gates = a.projected + row * a.stride + head * QUERY_WIDTH + HEAD_SIZE + column;
     Floats4 gate = GATED ? *(const Floats4*)gates : Floats4{}, sum = {};
-    u64 first_partial = (row * HEADS + head) * partials_each(a);
+    u64 first_partial = (row * HEADS + head) * a.partials_each;
     float largest = -1e30f, weight = 0.0f;
 #pragma unroll 1
     for (int first = 0; first < partial_count; first += BATCH * MERGE_LANES) {

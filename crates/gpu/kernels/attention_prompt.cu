@@ -73,5 +73,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) attention
             next = locate(key + 2 * step);
         }
     }
-    softmax.store(a, 0, kv_head, warp_first, packed_end, 0, split, a.splits == 1);
+    softmax.store(a, 0, kv_head, warp_first, packed_end, 0, split, a.splits, a.splits == 1);
 }

@@ -27,8 +27,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_scores(Attention
     Row row = a.rows[first_row];
     int rows = a.decoding ? row.run_rows : min((u32)GROUP_ROWS, a.count - first_row);
     u32 blocks = (row.index + rows) / BLOCK_TOKENS;
+    u32 first = (blockIdx.x * WARPS + threadIdx.x / 32) * 16, step = gridDim.x * WARPS * 16;
+    if (rows == 0 || blocks <= BLOCKS_KEPT || blockIdx.x * WARPS * 16 >= blocks) return await_earlier_kernels();
+    // Keys of earlier steps need not wait for this one's.
+    bool is_early = KERNELS_OVERLAP && first + 16 <= row.index / BLOCK_TOKENS;
+    Keys next = is_early ? load_keys(a, row.pages, first) : Keys{};
     await_earlier_kernels();
-    if (rows == 0 || blocks <= BLOCKS_KEPT || blockIdx.x * WARPS * 16 >= blocks) return;
 
     const u16* source = a.index_queries + (u64)first_row * INDEX_HEADS * INDEX_SIZE;
     copy_pieces_async<GROUP_ROWS * INDEX_HEADS * INDEX_SIZE / 8 / THREADS>([&](int i) {
@@ -36,8 +40,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_scores(Attention
         return piece_of_rows<INDEX_SIZE>(queries, source, number, number < rows * INDEX_HEADS * INDEX_SIZE / 8);
     });
     copy_commit();
-    u32 first = (blockIdx.x * WARPS + threadIdx.x / 32) * 16, step = gridDim.x * WARPS * 16;
-    Keys next = first < blocks ? load_keys(a, row.pages, first) : Keys{};
+    if (!is_early && first < blocks) next = load_keys(a, row.pages, first);
     copy_wait<0>();
     __syncthreads();
 

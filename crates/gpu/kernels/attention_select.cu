@@ -1,6 +1,7 @@
 // Lists each row's BLOCKS_KEPT best blocks in rising order, preferring the earlier among equals. A block for each row.
 //
-// No score is negative, so their bits order them. Three histograms find the last kept score digit by digit.
+// No score is negative, so their bits order them. Histograms find the last kept score digit by digit, until the digits
+// tell it from the next.
 //
 // A long row is read only once. It is cut into groups of neighbouring blocks, and the best blocks all lie in the
 // BLOCKS_KEPT groups with the best peaks. So two short selections replace a long one.
@@ -10,150 +11,153 @@
 
 constexpr int WARPS = 16;
 constexpr int THREADS = 32 * WARPS;
-constexpr int DIGIT_BITS = 11;
-constexpr int BINS = 1 << DIGIT_BITS;
-constexpr int THREAD_BINS = BINS / THREADS;
+// Four for each thread, for digits of 11 bits.
+constexpr int BINS = 4 * THREADS;
+// Fours of scores that a thread loads before it uses one.
+constexpr int BATCH = 2, PEAK_BATCH = 8;
 
 struct alignas(16) Shared {
     u32 bins[BINS];
-    u64 warp_totals[WARPS];
-    u32 digit, wanted;
-    alignas(16) u32 peaks[MOST_GROUPS];
+    u32 peaks[MOST_GROUPS];
+    u32 warp_totals[WARPS];
+    u32 digit, wanted, in_bin, padding;
     u32 kept_groups[BLOCKS_KEPT];
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
 
-DEVICE u64 warp_running_sum(u64 value) {
+// The sum of `value` over the block's earlier threads.
+DEVICE u32 sum_before(Shared& shared, u32 value) {
+    u32 sum = value;
 #pragma unroll
     for (int step = 1; step < 32; step *= 2) {
-        u64 earlier = __shfl_up_sync(ALL_LANES, value, step);
-        if (lane_index() >= step) value += earlier;
+        u32 earlier = __shfl_up_sync(ALL_LANES, sum, step);
+        if (lane_index() >= step) sum += earlier;
     }
-    return value;
-}
-
-// The sum of `value` over the block's earlier threads.
-DEVICE u64 sum_before(Shared& shared, u64 value) {
-    u64 sum = warp_running_sum(value);
     int warp = threadIdx.x / 32;
     if (lane_index() == 31) shared.warp_totals[warp] = sum;
     __syncthreads();
 #pragma unroll
-    for (int i = 0; i < WARPS; i++) sum += i < warp ? shared.warp_totals[i] : 0;
+    for (int i = 0; i < WARPS - 1; i++) sum += i < warp ? shared.warp_totals[i] : 0;
     return sum - value;
-}
-
-// Calls `visit(place, scores)` for fours number `first`, `first + step`, ... that start below `end`. It loads BATCH of
-// them from `load(place)` before it uses one.
-template <int BATCH, typename Load, typename Visit>
-DEVICE void each_four(Load load, u32 first, u32 step, u32 end, Visit visit) {
-#pragma unroll 1
-    for (u32 place = 4 * first; place < end; place += 4 * BATCH * step) {
-        Words4 fours[BATCH];
-#pragma unroll
-        for (int i = 0; i < BATCH; i++) fours[i] = place + 4 * i * step < end ? load(place + 4 * i * step) : Words4{};
-#pragma unroll
-        for (int i = 0; i < BATCH; i++) {
-            if (place + 4 * i * step < end) visit(place + 4 * i * step, fours[i]);
-        }
-    }
 }
 
 // Without its sign, so that -0 is 0.
 DEVICE u32 score_bits(const Words4& four, int i) { return four.at[i] & 0x7fffffffu; }
 
-// `each_four`, calling `visit(place, bits)` for each score below `end`.
-template <typename Load, typename Visit> DEVICE void each_score(Load load, u32 first, u32 step, u32 end, Visit visit) {
-    each_four<4>(load, first, step, end, [&](u32 place, const Words4& four) {
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            if (place + i < end) visit(place + i, score_bits(four, i));
-        }
-    });
-}
+// `count` places: the scores themselves, or those in the listed groups of 2^shift. None under `least` can be kept.
+struct Candidates {
+    const u32* scores;
+    const u32* groups;
+    u32 shift, count, least;
 
-// Calls `keep(rank, place)` for the BLOCKS_KEPT best of `count` scores. Ranks rise with the places.
-template <typename Load, typename Keep> DEVICE void keep_best(Shared& shared, u32 count, Load load, Keep keep) {
+    DEVICE u32 index(u32 place) const { return groups ? groups[place >> shift] << shift | (place & ((1 << shift) - 1)) : place; }
+
+    // Calls `visit(index, bits)` for a thread's own stretch of the places, in order.
+    template <typename Visit> DEVICE void each(Visit visit) const {
+        const u32 stretch = (count + 4 * THREADS - 1) / (4 * THREADS) * 4, end = min(count, (threadIdx.x + 1) * stretch);
+#pragma unroll 1
+        for (u32 place = threadIdx.x * stretch; place < end; place += 4 * BATCH) {
+            u32 starts[BATCH];
+            Words4 fours[BATCH];
+#pragma unroll
+            for (int i = 0; i < BATCH; i++) {
+                starts[i] = index(place + 4 * i < end ? place + 4 * i : place);
+                fours[i] = *(const Words4*)(scores + starts[i]);
+            }
+#pragma unroll
+            for (int i = 0; i < 4 * BATCH; i++) {
+                const u32 bits = score_bits(fours[i / 4], i % 4);
+                if (place + i < end && bits >= least) visit(starts[i / 4] + i % 4, bits);
+            }
+        }
+    }
+};
+
+// Lists the indices of the BLOCKS_KEPT best in `kept`, and returns a score that they all reach. The bins are clear,
+// before and after.
+DEVICE u32 keep_best(Shared& shared, const Candidates& candidates, u32* kept) {
     // Of the scores that agree with `last` in the `known` bits, the best `wanted` are kept.
     u32 last = 0, known = 0, wanted = BLOCKS_KEPT;
 #pragma unroll 1
     for (int shift = 20; shift >= 0; shift -= 10) {
-        // Thread 0 has the highest bins.
-        u32* own = shared.bins + BINS - THREAD_BINS * (threadIdx.x + 1);
-#pragma unroll
-        for (int i = 0; i < THREAD_BINS; i++) own[i] = 0;
-        __syncthreads();
-        each_score(load, threadIdx.x, THREADS, count, [&](u32, u32 bits) {
+        candidates.each([&](u32, u32 bits) {
             if ((bits & known) == last) atomicAdd(&shared.bins[(bits & ~known) >> shift], 1u);
         });
         __syncthreads();
-        u32 in_own = 0;
+        // Thread 0 has the highest bins.
+        const u32 first_bin = BINS - 4 * (threadIdx.x + 1);
+        const Words4 own = *(Words4*)(shared.bins + first_bin);
+        *(Words4*)(shared.bins + first_bin) = {};
+        u32 above = sum_before(shared, own.at[0] + own.at[1] + own.at[2] + own.at[3]);
 #pragma unroll
-        for (int i = 0; i < THREAD_BINS; i++) in_own += own[i];
-        u32 above = sum_before(shared, in_own);
-#pragma unroll
-        for (int i = THREAD_BINS - 1; i >= 0; i--) {
-            if (above < wanted && wanted <= above + own[i]) {
-                shared.digit = own + i - shared.bins;
-                shared.wanted = wanted - above;
+        for (int i = 3; i >= 0; i--) {
+            if (above < wanted && wanted <= above + own.at[i]) {
+                shared.digit = first_bin + i, shared.wanted = wanted - above, shared.in_bin = own.at[i];
             }
-            above += own[i];
+            above += own.at[i];
         }
         __syncthreads();
-        last |= shared.digit << shift;
-        known = ~0u << shift;
-        wanted = shared.wanted;
+        last |= shared.digit << shift, known = ~0u << shift, wanted = shared.wanted;
+        if (shared.in_bin == wanted) break;
     }
 
-    // Each thread lists the kept scores of one stretch, after those of the stretches before it.
-    u32 fours = (count + 4 * THREADS - 1) / (4 * THREADS), first = threadIdx.x * fours;
-    u32 end = min(count, 4 * (first + fours)), better = 0, equal = 0;
-    each_score(load, first, 1, end, [&](u32, u32 bits) {
-        better += bits > last;
-        equal += bits == last;
+    // Twelve bits count the better ones, and the others those that are equal as far as is known.
+    u32 better = 0, equal = 0;
+    candidates.each([&](u32, u32 bits) { better += (bits & known) > last, equal += (bits & known) == last; });
+    const u32 before = sum_before(shared, better | min(equal, wanted) << 12);
+    equal = before >> 12;
+    u32 rank = (before & 0xfff) + min(equal, wanted);
+    candidates.each([&](u32 index, u32 bits) {
+        if ((bits & known) > last || ((bits & known) == last && equal++ < wanted)) kept[rank++] = index;
     });
-    u64 before = sum_before(shared, (u64)better << 32 | equal);
-    equal = (u32)before;
-    u32 rank = (before >> 32) + min(equal, wanted);
-    each_score(load, first, 1, end, [&](u32 place, u32 bits) {
-        if (bits > last || (bits == last && equal++ < wanted)) keep(rank++, place);
-    });
+    return last;
 }
 
-// Fills `kept_groups`, for groups of 2^shift blocks, and returns how many blocks they hold.
-DEVICE u32 keep_groups(Shared& shared, const float* scores, u32 blocks, int shift) {
-    u32 groups = ((blocks - 1) >> shift) + 1;
-    for (u32 i = threadIdx.x; i < groups; i += THREADS) shared.peaks[i] = 0;
-    __syncthreads();
-    auto load = [&](u32 block) { return *(const Words4*)(scores + block); };
-    each_four<8>(load, threadIdx.x, THREADS, blocks, [&](u32 block, const Words4& four) {
-        u32 peak = 0;
+// For groups of 2^shift blocks. The peaks are clear.
+DEVICE void find_peaks(Shared& shared, const u32* scores, u32 blocks, int shift) {
+    const u32 whole = blocks & ~3u;
+#pragma unroll 1
+    for (u32 first = 4 * threadIdx.x; first < whole; first += 4 * PEAK_BATCH * THREADS) {
+        // Past the end a thread takes its first four again.
+        auto block = [&](int i) { return first + 4 * i * THREADS < whole ? first + 4 * i * THREADS : first; };
+        Words4 fours[PEAK_BATCH];
 #pragma unroll
-        for (int i = 0; i < 4; i++) peak = max(peak, block + i < blocks ? score_bits(four, i) : 0);
-        atomicMax(&shared.peaks[block >> shift], peak);
-    });
-    __syncthreads();
-    keep_best(shared, groups, [&](u32 group) { return *(const Words4*)(shared.peaks + group); },
-              [&](u32 rank, u32 group) { shared.kept_groups[rank] = group; });
-    __syncthreads();
-    return ((BLOCKS_KEPT - 1) << shift) + min(1u << shift, blocks - (shared.kept_groups[BLOCKS_KEPT - 1] << shift));
+        for (int i = 0; i < PEAK_BATCH; i++) fours[i] = *(const Words4*)(scores + block(i));
+#pragma unroll
+        for (int i = 0; i < PEAK_BATCH; i++) {
+            const Words4& four = fours[i];
+            atomicMax(&shared.peaks[block(i) >> shift], max(max(score_bits(four, 0), score_bits(four, 1)), max(score_bits(four, 2), score_bits(four, 3))));
+        }
+    }
+    if (whole + threadIdx.x < blocks) atomicMax(&shared.peaks[whole >> shift], scores[whole + threadIdx.x] & 0x7fffffffu);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) attention_select(AttentionArguments a) {
+extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_select(AttentionArguments a) {
     Shared& shared = *(Shared*)shared_memory();
-    u64 row = blockIdx.x;
-    u32 blocks = (a.rows[row].index + 1) / BLOCK_TOKENS;
+    const u64 row = blockIdx.x;
+    const u32 blocks = (a.rows[row].index + 1) / BLOCK_TOKENS;
+    for (u32 i = threadIdx.x; i < MOST_GROUPS / 4; i += THREADS) ((Words4*)shared.peaks)[i] = {};
+    ((Words4*)shared.bins)[threadIdx.x] = {};
+    __syncthreads();
     await_earlier_kernels();
     if (blocks <= BLOCKS_KEPT) return;
 
-    const float* scores = a.scores + row * a.score_stride;
+    const u32* scores = (const u32*)a.scores + row * a.score_stride;
     // The least groups that are few enough. Groups of two would leave as much to do as they save.
-    int shift = 32 - __clz((blocks - 1) / MOST_GROUPS);
-    bool is_grouped = shift >= 2;
-    u32 candidates = is_grouped ? keep_groups(shared, scores, blocks, shift) : blocks;
-    auto block_at = [&](u32 place) {
-        return is_grouped ? shared.kept_groups[place >> shift] << shift | (place & ((1 << shift) - 1)) : place;
-    };
-    keep_best(shared, candidates, [&](u32 place) { return *(const Words4*)(scores + block_at(place)); },
-              [&](u32 rank, u32 place) { a.chosen[row * BLOCKS_KEPT + rank] = block_at(place); });
+    const u32 shift = 32 - __clz((blocks - 1) / MOST_GROUPS);
+    Candidates candidates = {scores, nullptr, 0, blocks, 0};
+    if (shift >= 2) {
+        find_peaks(shared, scores, blocks, shift);
+        candidates = {shared.peaks, nullptr, 0, ((blocks - 1) >> shift) + 1, 0};
+    }
+    // A loop, since a lone block spends much of its time on fetching instructions that it has not yet run.
+#pragma unroll 1
+    for (bool among_peaks = shift >= 2;; among_peaks = false) {
+        __syncthreads();
+        const u32 least = keep_best(shared, candidates, among_peaks ? shared.kept_groups : a.chosen + row * BLOCKS_KEPT);
+        if (!among_peaks) break;
+        __syncthreads();
+        const u32 in_last = min(1u << shift, blocks - (shared.kept_groups[BLOCKS_KEPT - 1] << shift));
+        candidates = {scores, shared.kept_groups, shift, ((BLOCKS_KEPT - 1) << shift) + in_last, least};
+    }
 }

@@ -115,9 +115,10 @@ template <int WIDTH> struct Softmax {
     }
 
     // Query rows are packed: number m is head m mod GROUP of the KV head's group, in row m / GROUP after `first_row`.
-    // Writes the warp's rows from `first` on that are below `end`: finished, or else as partial sums of `split`.
+    // Writes the warp's rows from `first` on that are below `end`: finished, or else as the partial sums that are
+    // number `split` of a head's `partials_each`.
     DEVICE void store(const AttentionArguments& a, u32 first_row, int kv_head, u32 first, u32 end, int first_value,
-                      int split, bool finished) {
+                      int split, u32 partials_each, bool finished) {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             float total = row_sum<4>(weight[half]);
@@ -130,7 +131,7 @@ template <int WIDTH> struct Softmax {
                 store_finished(a.out + (row * HEADS + head) * HEAD_SIZE + column, gates, half, 1.0f / total);
                 continue;
             }
-            u64 partial = (row * HEADS + head) * partials_each(a) + split;
+            u64 partial = (row * HEADS + head) * partials_each + split;
             float* out = a.partials + partial * HEAD_SIZE + column;
 #pragma unroll
             for (int n = 0; n < WIDTH / 8; n++) *(Floats2*)(out + 8 * n) = {{sums[n][2 * half], sums[n][2 * half + 1]}};

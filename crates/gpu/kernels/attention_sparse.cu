@@ -68,5 +68,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_sparse(Attent
         if (i + STAGES < tile_count) __syncthreads();
         fetch(i + STAGES);
     }
-    slice.softmax.store(a, number, kv_head, 0, GROUP, Slice::first_value(), split, !a.decoding);
+    slice.softmax.store(a, number, kv_head, 0, GROUP, Slice::first_value(), split, a.partials_each, !a.decoding);
 }

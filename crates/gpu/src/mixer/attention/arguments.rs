@@ -33,7 +33,7 @@ pub struct Arguments {
     pub epsilon: f32,
     pub scale: f32,
     pub decoding: u32,
-    pub padding: u32,
+    pub partials_each: u32,
 }
 
 /// What a call's scratch holds.

@@ -114,13 +114,15 @@ impl AttentionCore {
         assert!((1..=DECODE_ROWS).contains(&io.count), "a decode step of {} rows", io.count);
         let bound = self.arguments.bind(&self.shape, io, self.room.decode(io.count));
         let (DeskWiring { desks, handshake, desk_bytes, layer }, splits) = (io.desks, self.decode_splits as u32);
-        let mut arguments = Arguments { splits, decoding: 1, desks, handshake, desk_bytes, layer, ..bound };
+        let partials_each = splits + u32::from(desks != 0);
+        let mut arguments =
+            Arguments { splits, partials_each, decoding: 1, desks, handshake, desk_bytes, layer, ..bound };
         if let Some(selection) = &self.selection {
             arguments.score_stride = self.room.longest_stride as u32;
             self.store(stream, &arguments)?;
             selection.choose(stream, io.count, &arguments)?;
         }
-        let grid = [io.count, self.decode_splits + usize::from(desks != 0), self.shape.kv_heads];
+        let grid = [io.count, partials_each as usize, self.shape.kv_heads];
         self.sliced.launch(stream, grid, true, &arguments)?;
         self.merge(stream, &self.decode_merge, DECODE_MERGE_LANES, &arguments)
     }
@@ -128,7 +130,7 @@ impl AttentionCore {
     /// `start` is the first row's index.
     pub fn prompt(&self, stream: &Stream, io: &MixerIo, start: usize) -> Result<()> {
         let scratch = self.room.prompt(io.count);
-        let arguments = Arguments { splits: 1, ..self.arguments.bind(&self.shape, io, scratch) };
+        let arguments = Arguments { splits: 1, partials_each: 1, ..self.arguments.bind(&self.shape, io, scratch) };
         self.store(stream, &arguments)?;
         let dense_rows =
             self.shape.index.map_or(io.count, |it| it.visible_tokens().saturating_sub(start).min(io.count));
@@ -168,7 +170,7 @@ impl AttentionCore {
         let (rows, kv_heads) = (arguments.count as usize, self.shape.kv_heads);
         let tiles = self.prompt_tiles(rows);
         let splits = prompt_splits(tiles * kv_heads, self.prompt_slots, start + rows.div_ceil(2), start + rows);
-        let arguments = Arguments { splits: splits as u32, ..arguments };
+        let arguments = Arguments { splits: splits as u32, partials_each: splits as u32, ..arguments };
         self.prompt.launch(stream, [kv_heads * splits, tiles, 1], false, &arguments)?;
         if splits == 1 { Ok(()) } else { self.merge(stream, &self.prompt_merge, 1, &arguments) }
     }

@@ -188,7 +188,7 @@ impl Shape {
         // With groups of eight the two selections are then equally long. More would not fit in 48 KiB.
         let most_groups = (8 * index.blocks_kept).min(4096);
         let select = self.spec("attention_select.cu", "attention_select").define("MOST_GROUPS", most_groups);
-        let select_bytes = (2048 + most_groups + index.blocks_kept) * size_of::<u32>() + 18 * size_of::<u64>();
+        let select_bytes = (2048 + most_groups + 20 + index.blocks_kept) * size_of::<u32>();
         Some([
             Recipe::new(self.spec("attention_scores.cu", "attention_scores"), 256, query_bytes),
             Recipe::new(select, 512, select_bytes.next_multiple_of(16)),
