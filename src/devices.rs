@@ -81,7 +81,7 @@ pub struct DeviceOptions {
     pub threads: Option<usize>,
 
     /// The processor's instruction set, for measuring [default: the best that it has]
-    #[arg(long, value_name = "portable|avx2|avx512")]
+    #[arg(long, value_name = "portable|avx2|avxvnni|avx512")]
     pub isa: Option<Isa>,
 
     /// Use only this many of the card's multiprocessors, for measuring

@@ -17,7 +17,7 @@ pub struct Args {
     threads: Option<usize>,
 
     /// The processor's instruction set [default: the best that it has]
-    #[arg(long, value_name = "portable|avx2|avx512")]
+    #[arg(long, value_name = "portable|avx2|avxvnni|avx512")]
     isa: Option<Isa>,
 
     /// Use only this many of each card's multiprocessors

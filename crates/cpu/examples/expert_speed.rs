@@ -1,6 +1,6 @@
 //! How fast the cores run experts in each format, beside how fast they can read RAM at all.
 //!
-//!     cargo run --release -p esker-cpu --example expert_speed -- [THREADS] [portable|avx2|avx512]
+//!     cargo run --release -p esker-cpu --example expert_speed -- [THREADS] [portable|avx2|avxvnni|avx512]
 
 use std::error::Error;
 use std::hint::black_box;

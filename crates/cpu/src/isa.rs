@@ -12,12 +12,14 @@ pub enum Isa {
     Portable,
     /// AVX2 with FMA and F16C.
     Avx2,
+    /// That with AVX-VNNI, as Intel's desktop processors have since the 12th generation.
+    AvxVnni,
     /// AVX-512 with VNNI.
     Avx512,
 }
 
 impl Isa {
-    pub const ALL: [Isa; 3] = [Isa::Portable, Isa::Avx2, Isa::Avx512];
+    pub const ALL: [Isa; 4] = [Isa::Portable, Isa::Avx2, Isa::AvxVnni, Isa::Avx512];
 
     /// The fastest that this processor has.
     pub fn best() -> Isa {
@@ -33,6 +35,7 @@ impl Isa {
         match self {
             Isa::Portable => "portable",
             Isa::Avx2 => "avx2",
+            Isa::AvxVnni => "avxvnni",
             Isa::Avx512 => "avx512",
         }
     }
@@ -58,6 +61,6 @@ impl FromStr for Isa {
 
     fn from_str(text: &str) -> Result<Isa, String> {
         let found = Isa::ALL.into_iter().find(|isa| isa.name().eq_ignore_ascii_case(text));
-        found.ok_or_else(|| format!("unknown instruction set {text:?}; choose portable, avx2 or avx512"))
+        found.ok_or_else(|| format!("unknown instruction set {text:?}; choose portable, avx2, avxvnni or avx512"))
     }
 }

@@ -242,6 +242,8 @@ pub enum Level {
     #[cfg(target_arch = "x86_64")]
     Avx2(Avx2),
     #[cfg(target_arch = "x86_64")]
+    AvxVnni(Avx2<true>),
+    #[cfg(target_arch = "x86_64")]
     Avx512(Avx512),
 }
 
@@ -251,6 +253,8 @@ impl Level {
             Isa::Portable => Some(Level::Portable(Portable)),
             #[cfg(target_arch = "x86_64")]
             Isa::Avx2 => Avx2::detect().map(Level::Avx2),
+            #[cfg(target_arch = "x86_64")]
+            Isa::AvxVnni => Avx2::detect().map(Level::AvxVnni),
             #[cfg(target_arch = "x86_64")]
             Isa::Avx512 => Avx512::detect().map(gathers::with_faster_look_ups).map(Level::Avx512),
             #[cfg(not(target_arch = "x86_64"))]
@@ -287,6 +291,10 @@ macro_rules! dispatch {
             $crate::simd::Level::WidePortable($s) => $crate::simd::dispatch!(@enter $s, $body),
             #[cfg(target_arch = "x86_64")]
             $crate::simd::Level::Avx2($s) => $crate::simd::dispatch!(@enter $s, $body, "avx2,fma,f16c,bmi1,bmi2"),
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::Level::AvxVnni($s) => {
+                $crate::simd::dispatch!(@enter $s, $body, "avx2,fma,f16c,bmi1,bmi2,avxvnni")
+            }
             #[cfg(target_arch = "x86_64")]
             $crate::simd::Level::Avx512($s) => $crate::simd::dispatch!(
                 @enter $s, $body, "avx2,fma,f16c,bmi1,bmi2,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni"

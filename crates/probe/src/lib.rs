@@ -70,7 +70,7 @@ impl Probe<'_> {
         let links = cards::measure_links_together(&working, &mut gpus)?;
         let isa = match self.workers.isa() {
             Isa::Portable => rig::Isa::Portable,
-            Isa::Avx2 => rig::Isa::Avx2,
+            Isa::Avx2 | Isa::AvxVnni => rig::Isa::Avx2,
             Isa::Avx512 => rig::Isa::Avx512,
         };
         let cores = self.workers.threads();

@@ -1,4 +1,4 @@
-//! The vector operations for AVX2 and AVX-512.
+//! The vector operations for AVX2, with and without AVX-VNNI, and for AVX-512.
 
 use std::arch::asm;
 use std::arch::x86_64::*;
@@ -8,7 +8,7 @@ use bytemuck::{bytes_of, must_cast, pod_read_unaligned};
 use super::{NinthBits, Simd, fetch, permutes, unroll};
 
 #[derive(Clone, Copy, Debug)]
-pub struct Avx2(());
+pub struct Avx2<const VNNI: bool = false>(());
 
 #[derive(Clone, Copy, Debug)]
 pub struct Avx512 {
@@ -18,13 +18,14 @@ pub struct Avx512 {
     permutes: bool,
 }
 
-impl Avx2 {
-    pub fn detect() -> Option<Avx2> {
+impl<const VNNI: bool> Avx2<VNNI> {
+    pub fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx2")
             && is_x86_feature_detected!("fma")
             && is_x86_feature_detected!("f16c")
             && is_x86_feature_detected!("bmi1")
-            && is_x86_feature_detected!("bmi2");
+            && is_x86_feature_detected!("bmi2")
+            && (!VNNI || is_x86_feature_detected!("avxvnni"));
         present.then_some(Avx2(()))
     }
 }
@@ -96,7 +97,7 @@ macro_rules! assemble {
     ($item:ident: $($index:literal)*) => { must_cast([$($item($index)),*]) };
 }
 
-impl Avx2 {
+impl<const VNNI: bool> Avx2<VNNI> {
     instructions! {
         // Value 2 i + q in lane i of quad q.
         fn deal(self, octet: __m256) -> __m256 {
@@ -109,16 +110,16 @@ impl Avx2 {
     }
 }
 
-impl Simd for Avx2 {
+impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const LANES: usize = 8;
-    const SHORT_SUMS: bool = true;
+    const SHORT_SUMS: bool = !VNNI;
     type Ints = __m256i;
     type Floats = __m256;
     type Octet = Avx2;
 
     #[inline(always)]
     fn octet(self) -> Avx2 {
-        self
+        Avx2(())
     }
 
     #[inline(always)]
@@ -190,9 +191,15 @@ impl Simd for Avx2 {
             _mm256_sign_epi8(_mm256_sign_epi8(self.splat_byte(value), bits), self.and(flags, bits))
         }
         fn accumulate(self, partial: __m256i, codes: __m256i, x: __m256i) -> __m256i {
-            _mm256_add_epi16(partial, _mm256_maddubs_epi16(codes, x))
+            if VNNI {
+                _mm256_dpbusd_avx_epi32(partial, codes, x)
+            } else {
+                _mm256_add_epi16(partial, _mm256_maddubs_epi16(codes, x))
+            }
         }
-        fn total(self, partial: __m256i) -> __m256i { _mm256_madd_epi16(partial, _mm256_set1_epi16(1)) }
+        fn total(self, partial: __m256i) -> __m256i {
+            if VNNI { partial } else { _mm256_madd_epi16(partial, _mm256_set1_epi16(1)) }
+        }
         // The multipliers are the scarcer units, so shuffles and additions first leave one lane for each quad.
         fn add_small_quads(self, sum: __m256, v: [__m256i; 4], scales: __m256) -> __m256 {
             let (a, b) = (self.fold_shorts(v[0], v[1]), self.fold_shorts(v[2], v[3]));
