@@ -29,11 +29,13 @@ pub struct Local<'a> {
     pub floats: &'a mut [f32],
     /// For the product kernels.
     pub unpacked: &'a mut [u8],
+    /// Its number among the threads other than the caller.
+    pub helper: Option<usize>,
 }
 
-fn local(buffer: &mut Buffer<f32>) -> Local<'_> {
+fn local(buffer: &mut Buffer<f32>, helper: Option<usize>) -> Local<'_> {
     let (floats, rest) = buffer.split_at_mut(LOCAL_FLOATS);
-    Local { floats, unpacked: bytemuck::cast_slice_mut(rest) }
+    Local { floats, unpacked: bytemuck::cast_slice_mut(rest), helper }
 }
 
 type Task<'a> = dyn Fn(usize, Local<'_>) + Sync + 'a;
@@ -89,14 +91,14 @@ impl Shared {
     }
 
     /// Runs tasks until none is left to claim.
-    fn work(&self, scratch: &mut Buffer<f32>) {
+    fn work(&self, scratch: &mut Buffer<f32>, helper: Option<usize>) {
         let job = &self.job.0;
         let mut done = 0;
         while let left @ 1.. = job.unclaimed.fetch_sub(1, Acquire) {
             let (count, task) = job.work.get();
             // SAFETY: the job cannot end, and so its task stays alive and in place, until this claim is reported.
             let task = unsafe { &*task };
-            if let Err(panic) = catch_unwind(AssertUnwindSafe(|| task(count - left as usize, local(scratch)))) {
+            if let Err(panic) = catch_unwind(AssertUnwindSafe(|| task(count - left as usize, local(scratch, helper)))) {
                 lock(&self.panic).get_or_insert(panic);
             }
             done += 1;
@@ -106,7 +108,7 @@ impl Shared {
         }
     }
 
-    fn serve(&self, scratch: &mut Buffer<f32>, mut pastime: impl FnMut() -> bool) {
+    fn serve(&self, scratch: &mut Buffer<f32>, helper: usize, mut pastime: impl FnMut() -> bool) {
         while !self.closing.load(Relaxed) {
             let mut polls = 0u32;
             wait_until(|| {
@@ -114,7 +116,7 @@ impl Shared {
                 polls = polls.saturating_add(1);
                 self.has_work() || polls > PATIENCE && !self.spinning.load(Relaxed)
             });
-            if self.has_work() { self.work(scratch) } else { self.sleep() }
+            if self.has_work() { self.work(scratch, Some(helper)) } else { self.sleep() }
         }
     }
 
@@ -171,7 +173,7 @@ impl Pool {
             let helper = thread::Builder::new().name(format!("esker-worker-{index}")).spawn(move || {
                 // A thread that may not be pinned still works.
                 let _ = processor.map(esker_os::pin_thread);
-                shared.serve(&mut scratch, pastime);
+                shared.serve(&mut scratch, index - 1, pastime);
             });
             let refused = |cause| Error::Fault(format!("cannot start {threads} threads ({cause}); lower --threads"));
             pool.helpers.push(helper.map_err(refused)?);
@@ -201,7 +203,7 @@ impl Pool {
         let mut scratch = lock(&self.caller);
         if count < 2 || self.helpers.is_empty() {
             beside();
-            return (0..count).for_each(|index| task(index, local(&mut scratch)));
+            return (0..count).for_each(|index| task(index, local(&mut scratch, None)));
         }
         let shared = &*self.shared;
         // SAFETY: the last job is over, so nobody reads `work`. The task outlives this job, which ends below.
@@ -212,7 +214,7 @@ impl Pool {
         if let Err(panic) = catch_unwind(AssertUnwindSafe(beside)) {
             lock(&shared.panic).get_or_insert(panic);
         }
-        shared.work(&mut scratch);
+        shared.work(&mut scratch, None);
         wait_until(|| shared.finished.0.load(Acquire) == count);
         let panic = lock(&shared.panic).take();
         if let Some(panic) = panic {

@@ -157,6 +157,26 @@ fn missed_experts_match_the_reference() {
 }
 
 #[test]
+fn experts_that_were_expected_get_the_same_bits() {
+    let model = Shape::SMALL_HYBRID.build(Formats::PUBLISHED, 5);
+    let FeedForward::Experts(layer) = &model.layers[0].ffn else { panic!("the shape has experts") };
+    let weights: Vec<u8> =
+        (0..2).flat_map(|e| [&layer.gate, &layer.up, &layer.down].map(|it| it.expert(e)).concat()).collect();
+    let jobs = [ExpertJob { offset: 0, uses: 0..1 }, ExpertJob { offset: layer.expert_bytes(), uses: 1..4 }];
+    let x = &Random::new(6).values(3 * model.width, 1.0);
+    let misses = Misses { layer, weights: &weights, jobs: &jobs, inputs: &[1, 0, 1, 2], x };
+    for (level, threads) in Level::all().into_iter().flat_map(|level| [1, 2, 4, 8].map(|threads| (level, threads))) {
+        let (workers, [mut cold, mut warm]) =
+            (workers(threads, level), [(); 2].map(|()| vec![f32::NAN; 4 * model.width]));
+        workers.run_experts(&misses, &mut cold);
+        workers.run_experts(&Misses { inputs: &[2, 2, 0, 1], ..misses }, &mut warm);
+        workers.expect(layer, &mut weights.chunks(layer.expert_bytes()).skip(1));
+        workers.run_experts(&misses, &mut warm);
+        assert!(cold == warm, "{level:?} on {threads} threads");
+    }
+}
+
+#[test]
 fn draws_match_the_reference() {
     let mut random = Random::new(7);
     for case in 0..600 {

@@ -1,8 +1,10 @@
-//! Experts that a card will probably leave to the cores, which idle workers bring into the processor's caches.
+//! Experts that a card will probably leave to the cores, which idle helpers bring into the processor's caches.
 //!
-//! RAM is slower than a PC's cores and rests while the card works. The lists are only hints: a prefetch never faults,
-//! so a worker may follow one that is stale or half rewritten.
+//! RAM is slower than a PC's cores and rests while the card works. So is another core's cache on many processors, and
+//! each helper therefore fetches the rows that it will multiply. The lists are only hints: a prefetch never faults, so
+//! a helper may follow one that is stale or half rewritten.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -12,79 +14,103 @@ use crate::simd::prefetch_bytes;
 /// The newest lists, which are followed. The layer of any older one is running or over.
 const LIVE_LISTS: usize = 2;
 
-/// Two layers' worth fits the last cache of a PC.
+/// Two layers' worth fits the caches of a PC.
 const LIST_BYTES: usize = 8 << 20;
 const LIST_PLACES: usize = 8;
 
-/// Workers take stripes of each expert in turn, and look for real work after each piece.
-const STRIPE_BYTES: usize = 16 << 10;
+/// Helpers look for real work after each piece.
 const PIECE_BYTES: usize = 1 << 10;
+
+/// The rows and the bytes in each, of an expert's gate, up and down matrices.
+pub type ExpertShape = [[usize; 2]; 3];
+
+/// A helper's part of a matrix.
+pub fn own_rows(rows: usize, helper: usize, helpers: usize) -> Range<usize> {
+    rows * helper / helpers..rows * (helper + 1) / helpers
+}
+
+#[derive(Default)]
+struct List {
+    shape: [[AtomicUsize; 2]; 3],
+    /// Addresses, and then zeros.
+    experts: [AtomicUsize; LIST_PLACES],
+}
 
 #[derive(Default)]
 #[repr(align(128))]
 pub struct Expected {
     /// How many lists there have been.
     count: AtomicUsize,
-    /// Addresses and lengths. Unused places have a length of 0.
-    lists: [[[AtomicUsize; 2]; LIST_PLACES]; LIVE_LISTS],
+    lists: [List; LIVE_LISTS],
 }
 
 impl Expected {
     /// Takes the place of the oldest list.
-    pub fn add_list(&self, experts: &mut dyn Iterator<Item = &[u8]>) {
+    pub fn add_list(&self, shape: ExpertShape, experts: &mut dyn Iterator<Item = &[u8]>) {
         let (number, mut bytes) = (self.count.load(Relaxed), 0);
-        for [address, length] in &self.lists[number % LIVE_LISTS] {
-            let expert = experts.next().filter(|_| bytes < LIST_BYTES).unwrap_or_default();
-            address.store(expert.as_ptr().addr(), Relaxed);
-            length.store(expert.len(), Relaxed);
-            bytes += expert.len();
+        let list = &self.lists[number % LIVE_LISTS];
+        list.shape.as_flattened().iter().zip(shape.as_flattened()).for_each(|(to, &size)| to.store(size, Relaxed));
+        for address in &list.experts {
+            let expert = experts.next().filter(|_| bytes < LIST_BYTES);
+            address.store(expert.map_or(0, |expert| expert.as_ptr().addr()), Relaxed);
+            bytes += expert.map_or(0, <[u8]>::len);
         }
         self.count.store(number + 1, Release);
     }
+
+    pub fn contains(&self, expert: &[u8]) -> bool {
+        self.lists.iter().flat_map(|list| &list.experts).any(|address| address.load(Relaxed) == expert.as_ptr().addr())
+    }
 }
 
-/// How far one of several workers has come.
+/// How far one of several helpers has come.
 pub struct Warmer {
     expected: Arc<Expected>,
-    worker: usize,
-    workers: usize,
+    helper: usize,
+    helpers: usize,
     list: usize,
-    place: usize,
-    /// Of its own stripes of that expert.
-    done_bytes: usize,
+    /// The next matrix of that list's experts.
+    matrix: usize,
+    /// The addresses that are left of the one before.
+    left: Range<usize>,
 }
 
 impl Warmer {
-    pub fn new(expected: Arc<Expected>, worker: usize, workers: usize) -> Self {
-        Self { expected, worker, workers, list: 0, place: 0, done_bytes: 0 }
+    pub fn new(expected: Arc<Expected>, helper: usize, helpers: usize) -> Self {
+        Self { expected, helper, helpers, list: 0, matrix: 0, left: 0..0 }
     }
 
     /// Fetches a piece, and says whether there was one.
     pub fn advance(&mut self) -> bool {
         self.next_piece()
-            .inspect(|&(at, bytes)| prefetch_bytes(std::ptr::without_provenance::<u8>(at), bytes))
+            .inspect(|piece| prefetch_bytes(std::ptr::without_provenance::<u8>(piece.start), piece.len()))
             .is_some()
     }
 
-    fn next_piece(&mut self) -> Option<(usize, usize)> {
+    fn next_piece(&mut self) -> Option<Range<usize>> {
         let count = self.expected.count.load(Acquire);
         if self.list + LIVE_LISTS < count {
-            (self.list, self.place, self.done_bytes) = (count - LIVE_LISTS, 0, 0);
+            (self.list, self.matrix, self.left) = (count - LIVE_LISTS, 0, 0..0);
         }
-        while self.list < count {
-            let Some([address, length]) = self.expected.lists[self.list % LIVE_LISTS].get(self.place) else {
-                (self.list, self.place) = (self.list + 1, 0);
-                continue;
-            };
-            let stripe = self.done_bytes / STRIPE_BYTES * self.workers + self.worker;
-            let (start, length) = (stripe * STRIPE_BYTES + self.done_bytes % STRIPE_BYTES, length.load(Relaxed));
-            if start < length {
-                self.done_bytes += PIECE_BYTES;
-                return Some((address.load(Relaxed).wrapping_add(start), PIECE_BYTES.min(length - start)));
+        while self.left.is_empty() && self.list < count {
+            match self.own_addresses() {
+                Some(addresses) => (self.matrix, self.left) = (self.matrix + 1, addresses),
+                None => (self.list, self.matrix) = (self.list + 1, 0),
             }
-            (self.place, self.done_bytes) = (self.place + 1, 0);
         }
-        None
+        let piece = self.left.start..self.left.start + self.left.len().min(PIECE_BYTES);
+        self.left.start = piece.end;
+        Some(piece).filter(|piece| !piece.is_empty())
+    }
+
+    fn own_addresses(&self) -> Option<Range<usize>> {
+        let (List { shape, experts }, matrix) = (&self.expected.lists[self.list % LIVE_LISTS], self.matrix % 3);
+        let expert = Some(experts.get(self.matrix / 3)?.load(Relaxed)).filter(|&address| address != 0)?;
+        let shape = shape.each_ref().map(|sizes| sizes.each_ref().map(|size| size.load(Relaxed)));
+        let start = expert + shape[..matrix].iter().map(|[rows, row_bytes]| rows * row_bytes).sum::<usize>();
+        let [rows, row_bytes] = shape[matrix];
+        let own = own_rows(rows, self.helper, self.helpers);
+        Some(start + own.start * row_bytes..start + own.end * row_bytes)
     }
 }
 
@@ -92,28 +118,31 @@ impl Warmer {
 mod tests {
     use super::*;
 
-    /// The bytes of `memory` that three workers fetch, as ranges.
-    fn fetched(expected: &Arc<Expected>, memory: &[u8]) -> Vec<[usize; 2]> {
-        let warmers = (0..3).map(|worker| Warmer::new(expected.clone(), worker, 3));
+    /// The bytes of `memory` that these of three helpers fetch, as starts and lengths.
+    fn fetched(expected: &Arc<Expected>, memory: &[u8], helpers: Range<usize>) -> Vec<[usize; 2]> {
+        let warmers = helpers.map(|helper| Warmer::new(expected.clone(), helper, 3));
         let mut pieces: Vec<_> = warmers.flat_map(|mut it| std::iter::from_fn(move || it.next_piece())).collect();
-        pieces.sort_unstable();
-        let runs = pieces.chunk_by(|before, after| before.0 + before.1 == after.0);
-        runs.map(|run| [run[0].0 - memory.as_ptr().addr(), run.iter().map(|piece| piece.1).sum()]).collect()
+        pieces.sort_unstable_by_key(|piece| piece.start);
+        let runs = pieces.chunk_by(|before, after| before.end == after.start);
+        runs.map(|run| [run[0].start - memory.as_ptr().addr(), run.iter().map(Range::len).sum()]).collect()
     }
 
     #[test]
-    fn the_workers_fetch_each_byte_of_the_last_two_lists_once() {
+    fn the_helpers_fetch_each_byte_of_the_last_two_lists_once_and_each_its_own_rows() {
         let (expected, memory) = (Arc::new(Expected::default()), vec![0; 1 << 20]);
-        for list in [&[[0, 5000]][..], &[[10_000, 100_001], [200_000, 7]], &[[300_000, 49_152]]] {
-            expected.add_list(&mut list.iter().map(|&[start, length]| &memory[start..][..length]));
+        for starts in [&[0][..], &[100_000, 200_000], &[300_000]] {
+            let experts = &mut starts.iter().map(|&start| &memory[start..][..29_500]);
+            expected.add_list([[10, 1000], [10, 1500], [30, 150]], experts);
         }
-        assert_eq!(fetched(&expected, &memory), [[10_000, 100_001], [200_000, 7], [300_000, 49_152]]);
+        assert_eq!(fetched(&expected, &memory, 0..3), [100_000, 200_000, 300_000].map(|start| [start, 29_500]));
+        assert_eq!(fetched(&expected, &memory, 1..2)[..3], [[103_000, 3000], [114_500, 4500], [126_500, 1500]]);
+        assert_eq!([0, 100_000, 300_000].map(|start| expected.contains(&memory[start..])), [false, true, true]);
     }
 
     #[test]
     fn a_list_is_cut_where_it_would_outgrow_the_caches() {
         let (expected, memory) = (Arc::new(Expected::default()), vec![0; 2 * LIST_BYTES]);
-        expected.add_list(&mut memory.chunks(LIST_BYTES / 4));
-        assert_eq!(fetched(&expected, &memory), [[0, LIST_BYTES]]);
+        expected.add_list([512, 512, 1024].map(|rows| [rows, LIST_BYTES >> 13]), &mut memory.chunks(LIST_BYTES / 4));
+        assert_eq!(fetched(&expected, &memory, 0..3), [[0, LIST_BYTES]]);
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use esker_device::{Cores, Error, Misses, PageBlocks, Result};
+use esker_model::Experts;
 use esker_os::Topology;
 
 use crate::Isa;
@@ -149,12 +150,13 @@ impl Cores for Workers {
             let [gate, up, down] = misses.matrices(&jobs[job]).map(|(stack, bytes)| Weights::like(stack, bytes));
             Glu { gate, up, down, uses: jobs[job].uses.clone() }
         };
+        plan.is_warm = jobs.iter().any(|job| self.expected.contains(misses.matrices(job)[0].1));
         // SAFETY: the jobs' uses were checked to be disjoint, and nothing else holds `hidden` or `out`.
         unsafe { plan.run((self, beside), jobs.len(), &glu, x.picked(inputs), hidden, Grid::new(out, width)) };
     }
 
-    fn expect(&self, experts: &mut dyn Iterator<Item = &[u8]>) {
-        self.expected.add_list(experts);
+    fn expect(&self, Experts { gate, up, down, .. }: &Experts, experts: &mut dyn Iterator<Item = &[u8]>) {
+        self.expected.add_list([gate, up, down].map(|it| [it.rows, it.format.row_bytes(it.cols)]), experts);
     }
 
     fn attend(&self, blocks: &PageBlocks<'_>, means: &mut [f32], log_weights: &mut [f32]) {

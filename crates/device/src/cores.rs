@@ -53,9 +53,9 @@ pub trait Cores: Send + Sync {
         self.run_experts(misses, out);
     }
 
-    /// Names the experts that the next layer but one will probably leave to the cores, the likeliest first. Workers that
+    /// Names the experts that `layer`, the next but one, will probably leave to the cores, the likeliest first. Workers that
     /// are awake may fetch them while they wait.
-    fn expect(&self, _experts: &mut dyn Iterator<Item = &[u8]>) {}
+    fn expect(&self, _layer: &Experts, _experts: &mut dyn Iterator<Item = &[u8]>) {}
 
     /// Writes each head's weighted mean of the blocks' values, and the logarithm of the sum of its weights.
     fn attend(&self, blocks: &PageBlocks<'_>, means: &mut [f32], log_weights: &mut [f32]) {

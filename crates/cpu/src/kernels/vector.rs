@@ -1,5 +1,7 @@
 //! Steps on single vectors, whose lengths are multiples of `GRAIN`.
 
+use std::array::from_fn;
+
 use esker_model::GateFunction;
 
 use crate::simd::{Level, Simd, dispatch};
@@ -49,8 +51,15 @@ pub fn normalize(level: Level, x: &mut [f32], group: usize, gains: &[f32], epsil
     }
 }
 
-/// `x ⊙= function(gates)`.
+/// `x ⊙= function(gates)`, at any length.
 pub fn gate(level: Level, x: &mut [f32], gates: &[f32], function: GateFunction) {
+    let (x, rest) = x.split_at_mut(x.len() / GRAIN * GRAIN);
+    if !rest.is_empty() {
+        let [mut padded, rest_gates]: [[f32; GRAIN]; 2] =
+            [&*rest, &gates[x.len()..]].map(|it| from_fn(|at| *it.get(at).unwrap_or(&0.0)));
+        gate(level, &mut padded, &rest_gates, function);
+        rest.copy_from_slice(&padded[..rest.len()]);
+    }
     dispatch!(level, s => for (x, gates) in x.chunks_exact_mut(lanes(s)).zip(gates.chunks_exact(lanes(s))) {
         let numerator = if function == GateFunction::Silu { s.mul(s.load(x), s.load(gates)) } else { s.load(x) };
         s.store(s.times_sigmoid(numerator, s.load(gates)), x);

@@ -4,6 +4,7 @@
 //! fetches its weights meanwhile.
 
 mod plan;
+mod queues;
 
 use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
@@ -12,7 +13,8 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use esker_model::GateFunction;
 
 pub use self::plan::GluPlan;
-use self::plan::{Phase, completed_blocks};
+use self::plan::Phase;
+use self::queues::Queues;
 use crate::Workers;
 use crate::kernels::{Inputs, Operand, Product, Regime, Weights, vector};
 use crate::memory::Grid;
@@ -52,10 +54,9 @@ impl GluPlan {
     ) {
         let (level, regime) = (workers.level, Regime::of(inputs.operand_rows()));
         self.plan((0..count).map(glu), regime, workers.threads());
-        let (batches, tasks) = (&self.batches[..], &self.tasks[..]);
-        workers.tasks_beside(tasks.len(), beside, |index, local| {
-            let (task, rows) = (&tasks[index], tasks[index].rows());
-            let batch = &batches[task.batch as usize];
+        let run = |index: usize, local: &mut Local| {
+            let (task, rows) = (&self.tasks[index], self.tasks[index].rows());
+            let batch = &self.batches[task.batch as usize];
             let _report = (task.phase == Phase::Hidden).then(|| Report(&batch.hidden_tasks_left.0));
             let glu = glu(batch.glu);
             let hidden = hidden.rows(batch.uses.clone()).narrowed(glu.gate.rows);
@@ -65,7 +66,8 @@ impl GluPlan {
                 // completes.
                 unsafe {
                     make_hidden((level, regime), &glu, rows, inputs, hidden.floats, local);
-                    if let Some(blocks) = completed_blocks(tasks, index) {
+                    let blocks = self.completed_blocks(task);
+                    if !blocks.is_empty() {
                         (0..inputs.len()).for_each(|input| hidden.quantize(level, input, blocks.clone()));
                     }
                 }
@@ -81,6 +83,17 @@ impl GluPlan {
                 // SAFETY: the hidden rows are complete, and these columns of the outputs are this task's alone.
                 unsafe { product.run(level, regime, local.unpacked) };
             }
+        };
+        if self.queues.iter().all(Queues::is_empty) {
+            return workers.tasks_beside(self.tasks.len(), beside, |index, mut local| run(index, &mut local));
+        }
+        // A thread takes a down task only once every hidden one is claimed.
+        workers.tasks_beside(workers.threads(), beside, |_, mut local| {
+            for queues in &self.queues {
+                while let Some(index) = queues.claim(local.helper) {
+                    run(index, &mut local);
+                }
+            }
         });
     }
 }
@@ -91,7 +104,7 @@ unsafe fn make_hidden(
     rows: Range<usize>,
     inputs: Inputs,
     hidden: Grid<f32>,
-    local: Local,
+    local: &mut Local,
 ) {
     let gates = Grid::new(&mut local.floats[..inputs.len() * rows.len()], rows.len());
     let ups = hidden.columns(rows.start, rows.len());

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use esker_device::{Cores, Error, Result};
+use esker_model::Experts;
 use esker_plan::guesses::{DISTANCE, Trust};
 use esker_plan::share::MissCosts;
 
@@ -59,6 +60,7 @@ pub struct Sources<'a> {
     pub link: &'a Stream,
     pub cores: &'a dyn Cores,
     /// Of the layer that is guessed at.
+    pub experts: &'a Experts,
     pub costs: MissCosts,
     /// For the layer that guesses to read an expert over the link.
     pub read_seconds: f64,
@@ -227,7 +229,10 @@ impl Guesses {
         let copies = esker_plan::guesses::copies(&costs, missing.len(), chances, due - busy);
         let copied = likely.take(copies).map(|(expert, _)| expert);
         let left = missing.iter().filter(|it| copied.clone().all(|expert| expert != it.expert));
-        cores.expect(&mut left.filter(|it| self.trust.is_mostly_right(it.rank)).map(|it| weights(it.expert)));
+        cores.expect(
+            sources.experts,
+            &mut left.filter(|it| self.trust.is_mostly_right(it.rank)).map(|it| weights(it.expert)),
+        );
         for (place, expert) in copied.enumerate() {
             let bytes = weights(expert);
             let patience_us = (1e6 * PATIENCE * (busy + (place + 1) as f64 * costs.link)) as u16;

@@ -284,16 +284,17 @@ impl Tier {
             return waiting.is_some() && self.serve_cores();
         };
         let (before, began) = (self.decode_costs(posted.by), Instant::now());
+        let layers = &self.model.layers[self.layers.clone()];
         let sources = Sources {
             cache,
             store: &self.store,
             link,
             cores: &*self.cores,
+            experts: experts_of(&layers[posted.by + DISTANCE]).expect("only experts are guessed at"),
             costs: self.decode_costs(posted.by + DISTANCE),
             read_seconds: self.costs[posted.by].link_read,
             page_seconds: self.page_seconds(posted.by),
         };
-        let layers = &self.model.layers[self.layers.clone()];
         if posted.has_cores && self.peer.is_none() {
             self.mailbox.serve(layers, &self.store, &*self.cores, |[experts, uses]| {
                 self.guesses.fetch(posted, before.core_seconds(experts, uses), &sources);

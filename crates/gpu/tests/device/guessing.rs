@@ -7,7 +7,7 @@ use esker_device::{Cores, Counters, Device, Input, Misses, PageId, StateId, Step
 use esker_fake_driver::FakeRig;
 use esker_gpu::plain_cores::PlainCores;
 use esker_gpu::{Gpu, Options};
-use esker_model::{FeedForward, Model};
+use esker_model::{Experts, FeedForward, Model};
 
 use crate::{caching, one_page, open, open_with, rig};
 
@@ -63,7 +63,7 @@ impl Cores for Expecting {
         PlainCores.run_experts(misses, out);
     }
 
-    fn expect(&self, experts: &mut dyn Iterator<Item = &[u8]>) {
+    fn expect(&self, _: &Experts, experts: &mut dyn Iterator<Item = &[u8]>) {
         self.expected.lock().unwrap().extend(experts.map(|expert| expert.as_ptr().addr()));
     }
 

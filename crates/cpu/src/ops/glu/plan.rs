@@ -2,19 +2,25 @@
 //!
 //! Each task takes three quarters of a thread's share of what is left of its phase. So the first are long, which reads
 //! RAM best, and all threads finish together however few the blocks are, and however unequal the cores.
+//!
+//! Where the helpers have fetched their own rows ahead, each has a queue of tasks for those.
 
+use std::iter::repeat;
 use std::ops::Range;
 use std::sync::atomic::Ordering::AcqRel;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicU8, AtomicUsize};
 
+use esker_device::DECODE_ROWS;
 use esker_quant::Format;
 
 use super::Glu;
+use super::queues::Queues;
 use crate::formats::BLOCK_VALUES;
 use crate::kernels::Regime;
 use crate::kernels::vector::GRAIN;
 use crate::ops::products::{INPUTS_PER_TASK, LEAST_TASK_BYTES, MOST_TASK_BYTES, TILED_ROWS, even_parts};
 use crate::pool::{Apart, LOCAL_FLOATS};
+use crate::warming::own_rows;
 
 const HALF_BLOCK: usize = BLOCK_VALUES / 2;
 
@@ -31,22 +37,28 @@ pub struct Batch {
     /// By phase: the rows of weights, and the bytes in each.
     shapes: [[usize; 2]; 2],
     formats: [Format; 2],
+    /// In `GluPlan::rows_made`.
+    first_block: usize,
     pub hidden_tasks_left: Apart<AtomicUsize>,
 }
 
-/// Rows of one batch's weights. Hidden values come in whole blocks, or as the halves of one in neighbouring tasks.
+/// Rows of one batch's weights.
 pub struct Task {
     pub phase: Phase,
     pub batch: u32,
     rows: Range<u32>,
-    /// In the first of two halves: whether one of them is done.
-    is_half_done: AtomicBool,
 }
 
 #[derive(Default)]
 pub struct GluPlan {
+    /// Whether the helpers have fetched the next blocks' weights, or some of them.
+    pub is_warm: bool,
     pub(super) batches: Vec<Batch>,
     pub(super) tasks: Vec<Task>,
+    /// By phase. Empty if the tasks are run in order.
+    pub(super) queues: [Queues; 2],
+    /// For each block of hidden values that several tasks share.
+    rows_made: Vec<AtomicU8>,
 }
 
 impl Task {
@@ -55,17 +67,11 @@ impl Task {
     }
 }
 
-/// The hidden values that are whole blocks now that task `index` has made its own. Ask once.
-pub fn completed_blocks(tasks: &[Task], index: usize) -> Option<Range<usize>> {
-    let rows = tasks[index].rows();
-    if rows.len() != HALF_BLOCK {
-        return Some(rows);
-    }
-    let first = &tasks[index - rows.start / HALF_BLOCK % 2];
-    first.is_half_done.swap(true, AcqRel).then(|| first.rows().start..first.rows().start + BLOCK_VALUES)
-}
-
 impl Batch {
+    fn height(&self, phase: Phase) -> usize {
+        self.shapes[phase as usize][0]
+    }
+
     /// Fetching and decoding a row costs about as much as two more inputs.
     fn row_cost(&self, phase: Phase) -> usize {
         self.shapes[phase as usize][1] * (2 + self.uses.len())
@@ -90,34 +96,87 @@ impl GluPlan {
     /// Room for so many blocks and uses, and for `rows` hidden values and outputs in each.
     pub fn with_capacity(glus: usize, uses: usize, rows: usize) -> GluPlan {
         let batches = glus + uses / INPUTS_PER_TASK;
-        GluPlan { batches: Vec::with_capacity(batches), tasks: Vec::with_capacity(batches * rows.div_ceil(GRAIN)) }
+        let pieces = batches * rows.div_ceil(GRAIN);
+        let (tasks, rows_made) = (Vec::with_capacity(pieces), Vec::with_capacity(pieces));
+        GluPlan { batches: Vec::with_capacity(batches), tasks, rows_made, ..GluPlan::default() }
     }
 
     pub(super) fn plan<'a>(&mut self, glus: impl Iterator<Item = Glu<'a>>, regime: Regime, threads: usize) {
         self.batches.clear();
         self.tasks.clear();
+        self.rows_made.clear();
         for (glu, Glu { gate, up, down, uses }) in glus.enumerate().filter(|(_, glu)| !glu.uses.is_empty()) {
             let shapes = [[gate.rows, gate.row_bytes() + up.row_bytes()], [down.rows, down.row_bytes()]];
-            let formats = [gate.format, down.format];
-            let batch = |uses| Batch { glu, uses, shapes, formats, hidden_tasks_left: Apart::default() };
-            self.batches.extend(even_parts(uses, INPUTS_PER_TASK).map(batch));
-        }
-        for phase in [Phase::Hidden, Phase::Down] {
-            let height = |batch: &Batch| batch.shapes[phase as usize][0];
-            let mut cost_left: usize = self.batches.iter().map(|batch| height(batch) * batch.row_cost(phase)).sum();
-            for (number, batch) in (0..).zip(&mut self.batches) {
-                let (first_task, mut start) = (self.tasks.len(), 0);
-                while start < height(batch) {
-                    let end = height(batch).min(start + batch.task_rows(phase, regime, cost_left / threads));
-                    let rows = start as u32..end as u32;
-                    self.tasks.push(Task { phase, batch: number, rows, is_half_done: false.into() });
-                    (cost_left, start) = (cost_left - (end - start) * batch.row_cost(phase), end);
-                }
-                if phase == Phase::Hidden {
-                    *batch.hidden_tasks_left.0.get_mut() = self.tasks.len() - first_task;
-                }
+            for uses in even_parts(uses, INPUTS_PER_TASK) {
+                let (formats, first_block) = ([gate.format, down.format], self.rows_made.len());
+                self.batches.push(Batch {
+                    glu,
+                    uses,
+                    shapes,
+                    formats,
+                    first_block,
+                    hidden_tasks_left: Apart::default(),
+                });
+                self.rows_made.resize_with(first_block + gate.rows.div_ceil(BLOCK_VALUES), AtomicU8::default);
             }
         }
+        for phase in [Phase::Hidden, Phase::Down] {
+            self.queues[phase as usize].clear();
+            if self.is_warm && regime == Regime::Decode && threads > 1 {
+                self.cut_for_helpers(phase, threads);
+            } else {
+                self.cut_in_order(phase, regime, threads);
+            }
+        }
+        for task in self.tasks.iter().filter(|task| task.phase == Phase::Hidden) {
+            *self.batches[task.batch as usize].hidden_tasks_left.0.get_mut() += 1;
+        }
+    }
+
+    fn cut_in_order(&mut self, phase: Phase, regime: Regime, threads: usize) {
+        let mut cost_left: usize = self.batches.iter().map(|batch| batch.height(phase) * batch.row_cost(phase)).sum();
+        for (number, batch) in (0..).zip(&self.batches) {
+            let mut start = 0;
+            while start < batch.height(phase) {
+                let end = batch.height(phase).min(start + batch.task_rows(phase, regime, cost_left / threads));
+                self.tasks.push(Task { phase, batch: number, rows: start as u32..end as u32 });
+                (cost_left, start) = (cost_left - (end - start) * batch.row_cost(phase), end);
+            }
+        }
+    }
+
+    /// A helper's rows of a block are a thread's share and a rest. The rests come last, and together are the caller's share.
+    fn cut_for_helpers(&mut self, phase: Phase, threads: usize) {
+        for helper in 0..threads - 1 {
+            let first = self.tasks.len();
+            for (is_rest, (number, batch)) in
+                [false, true].into_iter().flat_map(|it| repeat(it).zip((0..).zip(&self.batches)))
+            {
+                let own = own_rows(batch.height(phase), helper, threads - 1);
+                let middle = own.end.min(own.start + batch.height(phase) / threads);
+                let rows = if is_rest { middle..own.end } else { own.start..middle };
+                let parts = even_parts(rows, LOCAL_FLOATS / DECODE_ROWS);
+                self.tasks.extend(parts.map(|rows| Task {
+                    phase,
+                    batch: number,
+                    rows: rows.start as u32..rows.end as u32,
+                }));
+            }
+            self.queues[phase as usize].push(first..self.tasks.len());
+        }
+    }
+
+    /// The hidden values that are whole blocks now that a task has made its own. Ask once.
+    pub(super) fn completed_blocks(&self, task: &Task) -> Range<usize> {
+        let (rows, made) = (task.rows(), &self.rows_made[self.batches[task.batch as usize].first_block..]);
+        let completes = |block: usize| {
+            let own = rows.end.min((block + 1) * BLOCK_VALUES) - rows.start.max(block * BLOCK_VALUES);
+            own == BLOCK_VALUES || usize::from(made[block].fetch_add(own as u8, AcqRel)) + own == BLOCK_VALUES
+        };
+        let (first, last) = (rows.start / BLOCK_VALUES, (rows.end - 1) / BLOCK_VALUES);
+        let (start, end) =
+            (first + usize::from(!completes(first)), last + usize::from(last == first || completes(last)));
+        start * BLOCK_VALUES..end * BLOCK_VALUES
     }
 }
 
@@ -127,10 +186,10 @@ mod tests {
     use crate::kernels::Weights;
 
     /// Experts of Qwen3.8-Flash-Next, with so many uses each.
-    fn planned(uses: &[usize], regime: Regime, threads: usize) -> GluPlan {
+    fn planned(uses: &[usize], regime: Regime, threads: usize, is_warm: bool) -> GluPlan {
         let gate = Weights { format: Format::IQ2_S, rows: 640, cols: 2560, data: &[] };
         let down = Weights { format: Format::IQ4_NL, rows: 2560, cols: 640, data: &[] };
-        let mut plan = GluPlan::default();
+        let mut plan = GluPlan { is_warm, ..GluPlan::default() };
         plan.plan(uses.iter().map(|&uses| Glu { gate, up: gate, down, uses: 0..uses }), regime, threads);
         plan
     }
@@ -140,12 +199,17 @@ mod tests {
         for (uses, regime) in
             [(&[1][..], Regime::Decode), (&[2, 0, 16, 1], Regime::Decode), (&[300, 1], Regime::Prompt)]
         {
-            for threads in [1, 3, 8, 64] {
-                let GluPlan { batches, tasks } = planned(uses, regime, threads);
-                let hidden = (0..tasks.len()).rev().filter(|&index| tasks[index].phase == Phase::Hidden);
-                let blocks: Vec<_> = hidden.filter_map(|index| completed_blocks(&tasks, index)).collect();
-                assert!(blocks.iter().all(|rows| rows.start % BLOCK_VALUES == 0 && rows.end % BLOCK_VALUES == 0));
-                assert!(blocks.into_iter().rev().flatten().eq(batches.iter().flat_map(|_| 0..640)));
+            for (threads, is_warm) in [1, 3, 8, 64, 1000].into_iter().flat_map(|it| [(it, false), (it, true)]) {
+                let plan = planned(uses, regime, threads, is_warm);
+                let (mut made, mut completed) = (vec![[false; 640]; plan.batches.len()], Vec::new());
+                for task in plan.tasks.iter().rev().filter(|task| task.phase == Phase::Hidden) {
+                    let (made, rows) = (&mut made[task.batch as usize], plan.completed_blocks(task));
+                    made[task.rows()].fill(true);
+                    assert!(made[rows.clone()].iter().all(|&is_made| is_made), "{rows:?} on {threads} threads");
+                    completed.extend(rows.map(|row| 640 * task.batch as usize + row));
+                }
+                completed.sort_unstable();
+                assert!(completed.into_iter().eq(0..640 * plan.batches.len()));
             }
         }
     }
@@ -153,7 +217,7 @@ mod tests {
     #[test]
     fn a_few_experts_keep_equal_threads_equally_busy() {
         for (experts, threads) in (1..=4).flat_map(|experts| [4, 6, 8].map(|threads| (experts, threads))) {
-            let tasks = planned(&vec![1; experts], Regime::Decode, threads).tasks;
+            let tasks = planned(&vec![1; experts], Regime::Decode, threads, false).tasks;
             for (phase, rows) in [(Phase::Hidden, 640), (Phase::Down, 2560)] {
                 let mut loads = vec![0; threads];
                 for task in tasks.iter().filter(|task| task.phase == phase) {
