@@ -1,6 +1,7 @@
 //! What one thread does with one piece of a step.
 
 mod activations;
+mod ahead;
 pub mod attention;
 pub mod delta_net;
 mod dots;

@@ -1,8 +1,9 @@
 //! Flash attention: queries that share a KV head take in F16 keys and values a tile at a time.
 
+use super::ahead::{Ahead, Fetcher};
 use super::floats::{F16, TILE_INPUTS, load, tile};
 use super::vector::{GRAIN, lanes};
-use crate::simd::{Level, Simd, dispatch, prefetch_bytes};
+use crate::simd::{Level, Simd, dispatch};
 
 /// Keys in a tile. With their values they fit the first-level cache at a head size of 256.
 pub const TILE_KEYS: usize = 32;
@@ -11,10 +12,10 @@ pub const TILE_KEYS: usize = 32;
 pub type Rows<'a> = [&'a [u8]; 2];
 
 /// Some tokens of one KV head, whose K and V have `size` values each.
-pub struct Keys<Locate, Unpack> {
+pub struct Keys<All, Unpack> {
     pub size: usize,
     pub count: usize,
-    pub rows: Locate,
+    pub rows: All,
     /// Unless the rows are F16: writes K and then V as that, once for all queries.
     pub unpack: Option<Unpack>,
 }
@@ -50,26 +51,31 @@ pub fn finish<'a>(level: Level, states: impl Iterator<Item = &'a [f32]> + Clone,
 /// Each query, already scaled, takes in the first `visible(query)` keys. `unpacked` is room for a tile.
 pub fn absorb<'a>(
     level: Level,
-    keys: &Keys<impl Fn(usize) -> Rows<'a>, impl Fn(Rows<'a>, &mut [u8])>,
+    mut keys: Keys<impl Iterator<Item = Rows<'a>>, impl Fn(Rows<'a>, &mut [u8])>,
     queries: &[f32],
     states: &mut [f32],
     visible: &dyn Fn(usize) -> usize,
     unpacked: &mut [u8],
 ) {
-    let &Keys { size, count, .. } = keys;
-    let locate = |first: usize| -> [Rows<'a>; TILE_KEYS] {
-        std::array::from_fn(|place| if first + place < count { (keys.rows)(first + place) } else { Rows::default() })
+    let Keys { size, count, .. } = keys;
+    let (mut rows, mut ahead) = ([[Rows::default(); TILE_KEYS]; 2], Ahead::new());
+    let mut locate = |first: usize, rows: &mut [Rows<'a>; TILE_KEYS], ahead: &mut Ahead| {
+        let rows = &mut rows[..count.saturating_sub(first).min(TILE_KEYS)];
+        rows.fill_with(|| keys.rows.next().expect("there are `count`"));
+        ahead.list(rows.as_flattened());
     };
-    let mut next = locate(0);
-    Ahead(next.as_flattened().iter()).fetch(usize::MAX);
+    let [mut rows, mut next] = rows.each_mut();
+    locate(0, next, &mut ahead);
+    ahead.in_steps(1).finish();
     for first in (0..count).step_by(TILE_KEYS) {
-        let (rows, count) = (std::mem::replace(&mut next, locate(first + TILE_KEYS)), TILE_KEYS.min(count - first));
-        let mut ahead = Ahead(next.as_flattened().iter());
+        std::mem::swap(&mut rows, &mut next);
+        locate(first + TILE_KEYS, next, &mut ahead);
+        let count = TILE_KEYS.min(count - first);
         if let Some(unpack) = &keys.unpack {
-            for (rows, halves) in rows[..count].iter().zip(unpacked.chunks_exact_mut(4 * size)) {
-                unpack(*rows, halves);
-                ahead.fetch(1);
-            }
+            rows[..count]
+                .iter()
+                .zip(unpacked.chunks_exact_mut(4 * size))
+                .for_each(|(rows, halves)| unpack(*rows, halves));
         }
         let row = |place: usize, part: usize| match keys.unpack {
             Some(_) => unpacked[2 * size * (2 * place + part)..][..2 * size].as_ptr(),
@@ -79,17 +85,6 @@ pub fn absorb<'a>(
         let visible = |query| visible(query).saturating_sub(first);
         // SAFETY: the rows were cut to `size` values, from slices that outlive the call.
         unsafe { absorb_tile(level, &KeyTile { keys, values, count }, size, queries, states, &visible, &mut ahead) };
-        ahead.fetch(usize::MAX);
-    }
-}
-
-/// The next tile's rows. RAM answers only so many requests at once, so they are spread over this tile's arithmetic.
-struct Ahead<'a, 'b>(std::slice::Iter<'a, &'b [u8]>);
-
-impl Ahead<'_, '_> {
-    #[inline(always)]
-    fn fetch(&mut self, rows: usize) {
-        self.0.by_ref().take(rows).for_each(|row| prefetch_bytes(row.as_ptr(), row.len()));
     }
 }
 
@@ -106,8 +101,12 @@ unsafe fn absorb_tile(
 ) {
     assert!(size.is_multiple_of(GRAIN));
     let (all, mut first) = (queries.len() / size, 0);
-    dispatch!(level, s => while first < all {
-        // Vectors of 16 lanes come with twice the registers.
+    // Vectors of 16 lanes come with twice the registers.
+    let width = dispatch!(level, s => lanes(s));
+    let most = TILE_INPUTS * width / 8;
+    // For each group of queries, scores and values each take a step for every four vectors of the tile.
+    let fetcher = ahead.in_steps(all.div_ceil(most) * 2 * (TILE_KEYS * size / width / 4));
+    dispatch!(level, s => { let mut own = fetcher; let ahead = &mut own; while first < all {
         let is_wide = lanes(s) == 16 && all - first >= 2 * TILE_INPUTS;
         let few = if is_wide { 2 * TILE_INPUTS } else { TILE_INPUTS.min(all - first) };
         let queries = &queries[first * size..][..few * size];
@@ -123,7 +122,7 @@ unsafe fn absorb_tile(
             }
         }
         first += few;
-    })
+    } own.finish() })
 }
 
 #[inline(always)]
@@ -133,16 +132,24 @@ unsafe fn absorb_few<S: Simd, const QUERIES: usize>(
     queries: &[f32],
     states: &mut [f32],
     visible: [usize; QUERIES],
-    ahead: &mut Ahead,
+    ahead: &mut Fetcher,
 ) {
     let size = queries.len() / QUERIES;
     let count = visible.into_iter().fold(0, usize::max).min(keys.count);
     let x: [*const f32; QUERIES] = std::array::from_fn(|query| queries[query * size..].as_ptr());
     let mut weights = [[0.0; TILE_KEYS]; QUERIES];
     for (index, &four) in keys.keys.as_chunks().0[..count.div_ceil(4)].iter().enumerate() {
-        ahead.fetch(2);
         // SAFETY: keys and queries have `size` values.
-        let scores = unsafe { tile::<S, F16, QUERIES, false>(s, four, x, size) };
+        let scores = unsafe {
+            tile::<S, F16, QUERIES, false>(
+                s,
+                four,
+                x,
+                size,
+                #[inline(always)]
+                || ahead.step(),
+            )
+        };
         for query in 0..QUERIES {
             weights[query][4 * index..][..4].copy_from_slice(&scores[query]);
         }
@@ -192,14 +199,12 @@ unsafe fn add_values<S: Simd, const QUERIES: usize, const VECTORS: usize>(
     fades: [f32; QUERIES],
     col: usize,
     states: &mut [f32],
-    ahead: &mut Ahead,
+    ahead: &mut Fetcher,
 ) {
     let stride = states.len() / QUERIES;
     let mut sums = [[s.zero(); VECTORS]; QUERIES];
     for (key, &row) in (0..TILE_KEYS).zip(values) {
-        if key % 8 == 0 {
-            ahead.fetch(1);
-        }
+        ahead.step();
         #[allow(clippy::needless_range_loop, reason = "it is the inner index")]
         for at in 0..VECTORS {
             // SAFETY: promised by the caller.

@@ -54,7 +54,7 @@ pub unsafe fn load<S: Simd, E: Element>(s: S, row: *const u8, col: usize) -> S::
 /// The most inputs whose sums with four rows fit sixteen registers.
 pub const TILE_INPUTS: usize = 3;
 
-/// Four rows dotted with each input. `PREFETCH` is for rows that come from RAM.
+/// Four rows dotted with each input. `PREFETCH` is for rows that come from RAM. `beside` is called for each vector of columns.
 ///
 /// # Safety
 /// Every pointer has `cols` elements, a multiple of `LANES`.
@@ -64,9 +64,11 @@ pub unsafe fn tile<S: Simd, E: Element, const INPUTS: usize, const PREFETCH: boo
     rows: [*const u8; 4],
     x: [*const f32; INPUTS],
     cols: usize,
+    mut beside: impl FnMut(),
 ) -> [[f32; 4]; INPUTS] {
     let mut sums = [[s.zero(); 4]; INPUTS];
     for col in (0..cols / S::LANES).map(|vector| vector * S::LANES) {
+        beside();
         let mut values = [s.zero(); INPUTS];
         for input in 0..INPUTS {
             // SAFETY: within `cols`.
@@ -133,10 +135,10 @@ unsafe fn rows<S: Simd, E: Element>(s: S, Product { weights, first_row, inputs, 
                 // SAFETY: rows and inputs have `cols` values.
                 unsafe {
                     if first + 1 == end {
-                        store(first, tile::<S, E, 1, true>(s, rows, [inputs.floats(first)], weights.cols)[0]);
+                        store(first, tile::<S, E, 1, true>(s, rows, [inputs.floats(first)], weights.cols, || {})[0]);
                     } else {
                         let x = [0, 1, 2].map(|input| inputs.floats((first + input).min(end - 1)));
-                        let sums = tile::<S, E, TILE_INPUTS, false>(s, rows, x, weights.cols);
+                        let sums = tile::<S, E, TILE_INPUTS, false>(s, rows, x, weights.cols, || {});
                         (first..end).zip(sums).for_each(|(input, sums)| store(input, sums));
                     }
                 }

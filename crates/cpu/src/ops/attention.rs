@@ -220,17 +220,17 @@ impl<'a> AttentionMixer<'a> {
         states.chunks_exact_mut(state_len(size)).for_each(|state| start(state, size));
 
         let (level, first) = (self.chunk.workers.level, keys.start);
-        let rows = |key: usize| {
-            let index = past.index(first + key);
+        let rows = keys.clone().map(|key| {
+            let index = past.index(key);
             // SAFETY: nobody writes the pages.
             self.cached(past.token, index, kv_head).map(|page| unsafe { page.read(index % PAGE_TOKENS) })
-        };
+        });
         let unpack = |rows: Rows<'_>, halves: &mut [u8]| {
             rows.iter().zip(halves.chunks_mut(2 * size)).for_each(|(row, out)| kv::unpack(level, self.kv, row, out));
         };
         let keys = Keys { size, count: keys.len(), rows, unpack: (self.kv != KvType::F16).then_some(unpack) };
         let visible = |query: usize| (past.len() + query / group + 1).saturating_sub(q.height() + first);
-        absorb(level, &keys, queries, states, &visible, local.unpacked);
+        absorb(level, keys, queries, states, &visible, local.unpacked);
         states
     }
 }

@@ -7,14 +7,11 @@ use crate::kernels::attention::{Keys, absorb, finish, start, state_len};
 use crate::kernels::{kv, vector};
 use crate::memory::{Grid, grown};
 
-/// So that a slow core is left a smaller part.
-const TASKS_PER_THREAD: usize = 2;
-
 /// `Cores::attend`. `states` grows to the largest call.
 pub fn attend(workers: &Workers, blocks: &PageBlocks, states: &mut Vec<f32>, [means, log_weights]: [&mut [f32]; 2]) {
     let &PageBlocks { token, kv_heads, block_tokens, count, .. } = blocks;
     let (level, size, heads) = (workers.level, token.head_size, log_weights.len());
-    let (group, most_segments) = (heads / kv_heads, (TASKS_PER_THREAD * workers.threads()).div_ceil(kv_heads));
+    let (group, most_segments) = (heads / kv_heads, (workers.threads() / kv_heads).max(1));
     let segment_blocks = count.div_ceil(most_segments);
     let (segments, states) = (count.div_ceil(segment_blocks), grown(states, most_segments, heads * state_len(size)));
     workers.tasks(kv_heads * segments, |task, local| {
@@ -27,17 +24,13 @@ pub fn attend(workers: &Workers, blocks: &PageBlocks, states: &mut Vec<f32>, [me
         let own = unsafe { own.write(segment) };
         own.chunks_exact_mut(state_len(size)).for_each(|state| start(state, size));
 
-        let first = segment * segment_blocks;
-        let (token_bytes, is_packed) = (token.bytes(), token.kv != KvType::F16);
-        let rows = |key: usize| {
-            let tokens = (blocks.tokens)(first + key / block_tokens, kv_head);
-            let own = &tokens[key % block_tokens * token_bytes..][..token_bytes];
-            own.split_at(if is_packed { token_bytes } else { token_bytes / 2 }).into()
-        };
+        let numbers = segment * segment_blocks..count.min((segment + 1) * segment_blocks);
+        let (count, token_bytes, is_packed) = (numbers.len() * block_tokens, token.bytes(), token.kv != KvType::F16);
+        let tokens = numbers.flat_map(|number| (blocks.tokens)(number, kv_head).chunks(token_bytes));
+        let rows = tokens.map(|own| own.split_at(if is_packed { token_bytes } else { token_bytes / 2 }).into());
         let unpack = |[packed, _]: [&[u8]; 2], halves: &mut [u8]| kv::unpack_from_card(level, token, packed, halves);
-        let count = segment_blocks.min(count - first) * block_tokens;
         let keys = Keys { size, count, rows, unpack: is_packed.then_some(unpack) };
-        absorb(level, &keys, queries, own, &|_| count, local.unpacked);
+        absorb(level, keys, queries, own, &|_| count, local.unpacked);
     });
     let log_weights = Grid::new(log_weights, 1);
     workers.each_row(means, size, |head, mean| {

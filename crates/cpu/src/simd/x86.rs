@@ -393,7 +393,10 @@ impl Simd for Avx512 {
         fn halves(self, lane: impl Fn(usize) -> u16) -> __m512 {
             _mm512_cvtph_ps(assemble!(lane: 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15))
         }
-        fn load_halves(self, bytes: &[u8]) -> __m512 { _mm512_cvtph_ps(pod_read_unaligned(&bytes[..32])) }
+        // The plain intrinsic suppresses exceptions, which only the slower form on a register can.
+        fn load_halves(self, bytes: &[u8]) -> __m512 {
+            _mm512_cvt_roundph_ps::<_MM_FROUND_CUR_DIRECTION>(pod_read_unaligned(&bytes[..32]))
+        }
         fn store_halves(self, a: __m512, bytes: &mut [u8]) -> () {
             bytes[..32].copy_from_slice(bytes_of(&_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a)));
         }

@@ -177,10 +177,10 @@ impl Tier {
         crowded(self.costs[layer].with(self.decode_slowness[1]), chance)
     }
 
-    /// For keys of so many bytes. As with a miss, the link would bring them in place of experts on a guess.
+    /// For keys of so many bytes.
     pub fn key_costs(&self, key_bytes: usize) -> Option<KeyCosts> {
         let (&costs, &bytes) = self.costs.iter().zip(&self.expert_bytes).max_by_key(|&(_, bytes)| bytes)?;
-        Some(KeyCosts::like(crowded(costs, self.guess_chance), key_bytes as f64 / bytes as f64))
+        Some(KeyCosts::like(costs, key_bytes as f64 / bytes as f64))
     }
 
     /// Whether the link is free to bring experts on a guess.
