@@ -47,6 +47,8 @@ pub trait Decoder {
     const HALF_SCALES: bool = false;
     const BOOK: Book = Book::None;
     const HAS_BOOK: bool = !matches!(Self::BOOK, Book::None);
+    /// With a book: every distance of a code from the centre, which is half of `MAX_CODE`.
+    const MAGNITUDES: &[u8] = &[];
 
     /// `S` has eight lanes. `half` is 0 unless the format has `HALF_SCALES`.
     fn scales<S: Simd>(blocks: Blocks<'_, S>, half: usize) -> Scales<S>;
@@ -82,3 +84,7 @@ macro_rules! with_decoder {
     };
 }
 pub(crate) use with_decoder;
+
+pub fn has_book(format: Format) -> bool {
+    with_decoder!(format, D => D::HAS_BOOK, false)
+}

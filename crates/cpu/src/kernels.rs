@@ -8,6 +8,7 @@ mod dots;
 mod floats;
 pub mod kv;
 pub mod lanes;
+pub mod prepared;
 mod spans;
 #[cfg(test)]
 mod tests;
@@ -22,7 +23,7 @@ use esker_model::{Matrix, MatrixStack};
 use esker_quant::Format;
 
 use self::spans::Stager;
-use crate::formats::{Decoder, SPAN_VALUES, with_decoder};
+use crate::formats::{SPAN_VALUES, has_book, with_decoder};
 use crate::memory::Grid;
 use crate::simd::Level;
 
@@ -84,8 +85,7 @@ impl Regime {
 
     /// Whether the weights are unpacked into tiles.
     pub fn is_tiled(self, format: Format, inputs: usize) -> bool {
-        let has_book = with_decoder!(format, Format => Format::HAS_BOOK, false);
-        inputs > if self == Regime::Prompt { tiles::most_untiled(has_book) } else { DECODE_ROWS }
+        inputs > if self == Regime::Prompt { tiles::most_untiled(has_book(format)) } else { DECODE_ROWS }
     }
 }
 

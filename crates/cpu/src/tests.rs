@@ -158,7 +158,9 @@ fn missed_experts_match_the_reference() {
 
 #[test]
 fn experts_that_were_expected_get_the_same_bits() {
-    let model = Shape::SMALL_HYBRID.build(Formats::PUBLISHED, 5);
+    // The down matrix's rows end within a span.
+    let formats = Formats { gate_up: Format::IQ2_S, down: Format::IQ4_NL, ..Formats::PUBLISHED };
+    let model = Shape { feed_forward: 160, ..Shape::SMALL_HYBRID }.build(formats, 5);
     let FeedForward::Experts(layer) = &model.layers[0].ffn else { panic!("the shape has experts") };
     let weights: Vec<u8> =
         (0..2).flat_map(|e| [&layer.gate, &layer.up, &layer.down].map(|it| it.expert(e)).concat()).collect();
@@ -170,7 +172,9 @@ fn experts_that_were_expected_get_the_same_bits() {
             (workers(threads, level), [(); 2].map(|()| vec![f32::NAN; 4 * model.width]));
         workers.run_experts(&misses, &mut cold);
         workers.run_experts(&Misses { inputs: &[2, 2, 0, 1], ..misses }, &mut warm);
-        workers.expect(layer, &mut weights.chunks(layer.expert_bytes()).skip(1));
+        // SAFETY: the weights outlive the workers.
+        unsafe { workers.expect(layer, &mut weights.chunks(layer.expert_bytes()).skip(1)) };
+        (0..threads - 1).for_each(|helper| (0..4 * helper + 1).for_each(|_| _ = workers.warming.advance(helper)));
         workers.run_experts(&misses, &mut warm);
         assert!(cold == warm, "{level:?} on {threads} threads");
     }

@@ -1,15 +1,23 @@
-//! Experts that a card will probably leave to the cores, which idle helpers bring into the processor's caches.
+//! Experts that a card will probably leave to the cores, which idle helpers make ready.
 //!
-//! RAM is slower than a PC's cores and rests while the card works. So is another core's cache on many processors, and
-//! each helper therefore fetches the rows that it will multiply. The lists are only hints: a prefetch never faults, so
-//! a helper may follow one that is stale or half rewritten.
+//! The cores and RAM rest while the card works. So each helper decodes the rows that it will multiply, into its own
+//! cache: another core's would often be as slow as RAM. Rows that it cannot decode, it only fetches.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::ptr::with_exposed_provenance;
+use std::sync::Mutex;
 use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::Relaxed;
 
-use crate::simd::prefetch_bytes;
+use esker_device::Result;
+use esker_model::{Experts, MatrixStack};
+use esker_quant::Format;
+
+use crate::kernels::prepared::{self, Line};
+use crate::kernels::{Product, Weights};
+use crate::memory::Buffer;
+use crate::pool::{Apart, lock};
+use crate::simd::{Level, prefetch_bytes};
 
 /// The newest lists, which are followed. The layer of any older one is running or over.
 const LIVE_LISTS: usize = 2;
@@ -18,131 +26,224 @@ const LIVE_LISTS: usize = 2;
 const LIST_BYTES: usize = 8 << 20;
 const LIST_PLACES: usize = 8;
 
-/// Helpers look for real work after each piece.
-const PIECE_BYTES: usize = 1 << 10;
+/// Room for what all helpers prepare of one list, which is up to 3.4 times its bytes.
+const LIST_LINES: usize = 4 * LIST_BYTES / size_of::<Line>();
 
-/// The rows and the bytes in each, of an expert's gate, up and down matrices.
-pub type ExpertShape = [[usize; 2]; 3];
+/// Helpers look for real work after about so much of a matrix.
+const PIECE_BYTES: usize = 2 << 10;
 
 /// A helper's part of a matrix.
 pub fn own_rows(rows: usize, helper: usize, helpers: usize) -> Range<usize> {
     rows * helper / helpers..rows * (helper + 1) / helpers
 }
 
-#[derive(Default)]
+#[derive(Clone, Copy)]
+struct MatrixShape {
+    format: Format,
+    rows: usize,
+    cols: usize,
+    row_bytes: usize,
+}
+
+#[derive(Clone, Copy)]
 struct List {
-    shape: [[AtomicUsize; 2]; 3],
+    /// Of the gate, up and down matrices.
+    shapes: [MatrixShape; 3],
     /// Addresses, and then zeros.
-    experts: [AtomicUsize; LIST_PLACES],
+    experts: [usize; LIST_PLACES],
 }
 
-#[derive(Default)]
-#[repr(align(128))]
-pub struct Expected {
-    /// How many lists there have been.
-    count: AtomicUsize,
-    lists: [List; LIVE_LISTS],
+impl List {
+    const EMPTY: List =
+        List { shapes: [MatrixShape { format: Format::F32, rows: 0, cols: 0, row_bytes: 0 }; _], experts: [0; _] };
 }
 
-impl Expected {
-    /// Takes the place of the oldest list.
-    pub fn add_list(&self, shape: ExpertShape, experts: &mut dyn Iterator<Item = &[u8]>) {
-        let (number, mut bytes) = (self.count.load(Relaxed), 0);
-        let list = &self.lists[number % LIVE_LISTS];
-        list.shape.as_flattened().iter().zip(shape.as_flattened()).for_each(|(to, &size)| to.store(size, Relaxed));
-        for address in &list.experts {
-            let expert = experts.next().filter(|_| bytes < LIST_BYTES);
-            address.store(expert.map_or(0, |expert| expert.as_ptr().addr()), Relaxed);
-            bytes += expert.map_or(0, <[u8]>::len);
-        }
-        self.count.store(number + 1, Release);
-    }
-
-    pub fn contains(&self, expert: &[u8]) -> bool {
-        self.lists.iter().flat_map(|list| &list.experts).any(|address| address.load(Relaxed) == expert.as_ptr().addr())
-    }
-}
-
-/// How far one of several helpers has come.
-pub struct Warmer {
-    expected: Arc<Expected>,
-    helper: usize,
-    helpers: usize,
-    list: usize,
-    /// The next matrix of that list's experts.
+/// A helper's rows of one matrix.
+struct Part {
+    /// The matrix's address.
     matrix: usize,
-    /// The addresses that are left of the one before.
-    left: Range<usize>,
+    shape: MatrixShape,
+    rows: Range<usize>,
+    rows_done: usize,
+    /// If they are prepared: where they start in `Warmer::lines`, and the lines in each.
+    lines: Option<[usize; 2]>,
 }
 
-impl Warmer {
-    pub fn new(expected: Arc<Expected>, helper: usize, helpers: usize) -> Self {
-        Self { expected, helper, helpers, list: 0, matrix: 0, left: 0..0 }
+struct Warmer {
+    /// How many lists it has heard of.
+    lists: usize,
+    parts: [Vec<Part>; LIVE_LISTS],
+    lines: Buffer<Line>,
+}
+
+pub struct Warming {
+    level: Level,
+    /// How many lists there have been. It changes only under their lock.
+    count: Apart<AtomicUsize>,
+    lists: Mutex<[List; LIVE_LISTS]>,
+    /// A helper holds its own while it reads an expert.
+    warmers: Vec<Apart<Mutex<Warmer>>>,
+}
+
+impl Warming {
+    pub fn new(level: Level, helpers: usize) -> Result<Self> {
+        let warmer = |_| {
+            let parts = std::array::from_fn(|_| Vec::with_capacity(3 * LIST_PLACES));
+            Ok(Apart(Mutex::new(Warmer { lists: 0, parts, lines: Buffer::new(LIVE_LISTS * (LIST_LINES / helpers))? })))
+        };
+        let warmers = (0..helpers).map(warmer).collect::<Result<_>>()?;
+        Ok(Self { level, count: Apart::default(), lists: Mutex::new([List::EMPTY; _]), warmers })
     }
 
-    /// Fetches a piece, and says whether there was one.
-    pub fn advance(&mut self) -> bool {
-        self.next_piece()
-            .inspect(|piece| prefetch_bytes(std::ptr::without_provenance::<u8>(piece.start), piece.len()))
-            .is_some()
-    }
-
-    fn next_piece(&mut self) -> Option<Range<usize>> {
-        let count = self.expected.count.load(Acquire);
-        if self.list + LIVE_LISTS < count {
-            (self.list, self.matrix, self.left) = (count - LIVE_LISTS, 0, 0..0);
+    /// Takes the place of the oldest list.
+    ///
+    /// # Safety
+    /// As for `Cores::expect`.
+    pub unsafe fn add_list(&self, layer: &Experts, experts: &mut dyn Iterator<Item = &[u8]>) {
+        let shapes = [&layer.gate, &layer.up, &layer.down].map(|&MatrixStack { format, rows, cols, .. }| MatrixShape {
+            format,
+            rows,
+            cols,
+            row_bytes: format.row_bytes(cols),
+        });
+        let (mut list, most) = (List { shapes, ..List::EMPTY }, LIST_BYTES.div_ceil(layer.expert_bytes()));
+        for (address, expert) in list.experts.iter_mut().zip(experts.take(most)) {
+            *address = expert[..layer.expert_bytes()].as_ptr().expose_provenance();
         }
-        while self.left.is_empty() && self.list < count {
-            match self.own_addresses() {
-                Some(addresses) => (self.matrix, self.left) = (self.matrix + 1, addresses),
-                None => (self.list, self.matrix) = (self.list + 1, 0),
+        let mut lists = lock(&self.lists);
+        lists[self.count.0.fetch_add(1, Relaxed) % LIVE_LISTS] = list;
+    }
+
+    /// Once this returns, no helper reads the listed experts or uses what it has made of them.
+    pub fn forget(&self) {
+        *lock(&self.lists) = [List::EMPTY; _];
+        self.warmers.iter().for_each(|warmer| lock(&warmer.0).parts.iter_mut().for_each(Vec::clear));
+    }
+
+    pub fn expects(&self, expert: &[u8]) -> bool {
+        lock(&self.lists).iter().any(|list| list.experts.contains(&expert.as_ptr().addr()))
+    }
+
+    /// Makes a piece ready, and says whether there was one.
+    pub fn advance(&self, helper: usize) -> bool {
+        let warmer = &mut *lock(&self.warmers[helper].0);
+        if warmer.lists != self.count.0.load(Relaxed) {
+            self.catch_up(warmer, helper);
+        }
+        let (newer, older) = warmer.parts.split_at_mut(warmer.lists % LIVE_LISTS);
+        let next = older.iter_mut().chain(newer).flatten().find(|part| part.rows_done < part.rows.len());
+        let Some(part) = next else { return false };
+        let (MatrixShape { format, rows, cols, row_bytes }, first_row) = (part.shape, part.rows.start + part.rows_done);
+        let count = PIECE_BYTES.div_ceil(row_bytes).min(part.rows.end - first_row);
+        // SAFETY: the matrix lies within a listed expert, which stays as it is until `forget` has had this lock.
+        let data = unsafe { std::slice::from_raw_parts(with_exposed_provenance(part.matrix), rows * row_bytes) };
+        if let Some([first, each]) = part.lines {
+            let out = &mut warmer.lines[first + part.rows_done * each..][..count * each];
+            prepared::prepare(self.level, Weights { format, rows, cols, data }, first_row, out);
+        } else {
+            prefetch_bytes(&raw const data[first_row * row_bytes], count * row_bytes);
+        }
+        part.rows_done += count;
+        true
+    }
+
+    fn catch_up(&self, warmer: &mut Warmer, helper: usize) {
+        let (lists, count) = {
+            let lists = lock(&self.lists);
+            (*lists, self.count.0.load(Relaxed))
+        };
+        for place in (warmer.lists..count).rev().take(LIVE_LISTS).map(|number| number % LIVE_LISTS) {
+            let (List { shapes, experts }, room) = (lists[place], warmer.lines.len() / LIVE_LISTS);
+            let mut free = place * room..(place + 1) * room;
+            warmer.parts[place].clear();
+            for mut matrix in experts.into_iter().take_while(|&address| address != 0) {
+                for shape in shapes {
+                    let rows = own_rows(shape.rows, helper, self.warmers.len());
+                    let each = prepared::row_lines(shape.format, shape.cols).filter(|it| it * rows.len() <= free.len());
+                    let lines = each.map(|each| [free.start, each]);
+                    free.start += each.unwrap_or(0) * rows.len();
+                    warmer.parts[place].push(Part { matrix, shape, rows, rows_done: 0, lines });
+                    matrix += shape.rows * shape.row_bytes;
+                }
             }
         }
-        let piece = self.left.start..self.left.start + self.left.len().min(PIECE_BYTES);
-        self.left.start = piece.end;
-        Some(piece).filter(|piece| !piece.is_empty())
+        warmer.lists = count;
     }
 
-    fn own_addresses(&self) -> Option<Range<usize>> {
-        let (List { shape, experts }, matrix) = (&self.expected.lists[self.list % LIVE_LISTS], self.matrix % 3);
-        let expert = Some(experts.get(self.matrix / 3)?.load(Relaxed)).filter(|&address| address != 0)?;
-        let shape = shape.each_ref().map(|sizes| sizes.each_ref().map(|size| size.load(Relaxed)));
-        let start = expert + shape[..matrix].iter().map(|[rows, row_bytes]| rows * row_bytes).sum::<usize>();
-        let [rows, row_bytes] = shape[matrix];
-        let own = own_rows(rows, self.helper, self.helpers);
-        Some(start + own.start * row_bytes..start + own.end * row_bytes)
+    /// Runs as many of a decode step's first rows as this helper has prepared, and returns how many.
+    ///
+    /// # Safety
+    /// As for `Product::run`.
+    pub unsafe fn multiply(&self, helper: usize, Product { weights, first_row, inputs, out }: Product) -> usize {
+        let warmer = lock(&self.warmers[helper].0);
+        let own = warmer.parts.iter().flatten().filter(|part| part.matrix == weights.data.as_ptr().addr());
+        let ready = own.filter_map(|part| Some((part.lines?, first_row.checked_sub(part.rows.start)?, part.rows_done)));
+        let Some(([first, each], skipped, done)) = ready.max_by_key(|&(.., done)| done) else { return 0 };
+        let rows = out.width().min(done.saturating_sub(skipped));
+        if rows > 0 {
+            let lines = &warmer.lines[first + skipped * each..][..rows * each];
+            // SAFETY: passed on from the caller.
+            unsafe { prepared::multiply(self.level, weights, lines, inputs, out.columns(0, rows)) };
+        }
+        rows
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use esker_device::conformance::{Formats, Shape};
+    use esker_model::FeedForward;
+    use esker_quant::Random;
+
     use super::*;
-
-    /// The bytes of `memory` that these of three helpers fetch, as starts and lengths.
-    fn fetched(expected: &Arc<Expected>, memory: &[u8], helpers: Range<usize>) -> Vec<[usize; 2]> {
-        let warmers = helpers.map(|helper| Warmer::new(expected.clone(), helper, 3));
-        let mut pieces: Vec<_> = warmers.flat_map(|mut it| std::iter::from_fn(move || it.next_piece())).collect();
-        pieces.sort_unstable_by_key(|piece| piece.start);
-        let runs = pieces.chunk_by(|before, after| before.end == after.start);
-        runs.map(|run| [run[0].start - memory.as_ptr().addr(), run.iter().map(Range::len).sum()]).collect()
-    }
+    use crate::kernels::{Operand, Regime, spans_in};
+    use crate::memory::Grid;
 
     #[test]
-    fn the_helpers_fetch_each_byte_of_the_last_two_lists_once_and_each_its_own_rows() {
-        let (expected, memory) = (Arc::new(Expected::default()), vec![0; 1 << 20]);
-        for starts in [&[0][..], &[100_000, 200_000], &[300_000]] {
-            let experts = &mut starts.iter().map(|&start| &memory[start..][..29_500]);
-            expected.add_list([[10, 1000], [10, 1500], [30, 150]], experts);
+    fn a_helper_prepares_its_own_rows_of_the_last_two_lists_in_order_and_gets_the_same_bits() {
+        let tuned = Format::ALL.iter().copied().filter(|&format| prepared::row_lines(format, 256).is_some());
+        for (format, level) in tuned.flat_map(|format| Level::all_for_books().into_iter().map(move |it| (format, it))) {
+            let model = Shape::SMALL_MOE.build(Formats { gate_up: format, ..Formats::PUBLISHED }, 1);
+            let FeedForward::Experts(layer) = &model.layers[0].ffn else { panic!("the shape has experts") };
+            let (rows, cols) = (layer.gate.rows, layer.gate.cols);
+            let experts =
+                [0, 1, 2].map(|it| [&layer.gate, &layer.up, &layer.down].map(|stack| stack.expert(it)).concat());
+            let warming = Warming::new(level, 3).unwrap();
+            // SAFETY: the experts outlive it.
+            experts.iter().for_each(|expert| unsafe { warming.add_list(layer, &mut [&expert[..]].into_iter()) });
+            assert_eq!(experts.each_ref().map(|expert| warming.expects(expert)), [false, true, true]);
+
+            let (x, mut spans) = (Random::new(2).values(2 * cols, 1.0), Buffer::new(2 * spans_in(cols)).unwrap());
+            let x = Operand { floats: Grid::read_only(&x, cols), spans: spans.grid(2, spans_in(cols)) };
+            // SAFETY: this thread owns everything.
+            (0..2).for_each(|row| unsafe { x.quantize(level, row, 0..cols) });
+            let own = own_rows(rows, 1, 3);
+            // For each expert, the rows of its gate that the helper runs from its own second on.
+            let ready = || {
+                experts.each_ref().map(|expert| {
+                    let [mut found, mut expected] = [(); 2].map(|()| vec![0.0; 2 * own.len()]);
+                    let (weights, first_row, inputs) = (Weights::like(&layer.gate, expert), own.start + 1, x.all());
+                    let product = Product { weights, first_row, inputs, out: Grid::new(&mut found, own.len()) };
+                    // SAFETY: as above.
+                    let done = unsafe {
+                        Product { out: Grid::new(&mut expected, own.len()), ..product }.run(
+                            level,
+                            Regime::Decode,
+                            &mut [],
+                        );
+                        warming.multiply(1, product)
+                    };
+                    expected.chunks_mut(own.len()).for_each(|row| row[done..].fill(0.0));
+                    assert_eq!(found, expected, "{format} at {level:?}");
+                    done
+                })
+            };
+            assert!(warming.advance(1));
+            assert_eq!(ready(), [0, PIECE_BYTES.div_ceil(format.row_bytes(cols)) - 1, 0]);
+            while warming.advance(1) {}
+            assert_eq!(ready(), [0, own.len() - 1, own.len() - 1]);
+            warming.forget();
+            assert!(ready() == [0; 3] && !warming.advance(0) && !warming.expects(&experts[2]));
         }
-        assert_eq!(fetched(&expected, &memory, 0..3), [100_000, 200_000, 300_000].map(|start| [start, 29_500]));
-        assert_eq!(fetched(&expected, &memory, 1..2)[..3], [[103_000, 3000], [114_500, 4500], [126_500, 1500]]);
-        assert_eq!([0, 100_000, 300_000].map(|start| expected.contains(&memory[start..])), [false, true, true]);
-    }
-
-    #[test]
-    fn a_list_is_cut_where_it_would_outgrow_the_caches() {
-        let (expected, memory) = (Arc::new(Expected::default()), vec![0; 2 * LIST_BYTES]);
-        expected.add_list([512, 512, 1024].map(|rows| [rows, LIST_BYTES >> 13]), &mut memory.chunks(LIST_BYTES / 4));
-        assert_eq!(fetched(&expected, &memory, 0..3), [[0, LIST_BYTES]]);
     }
 }

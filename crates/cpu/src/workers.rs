@@ -13,7 +13,7 @@ use crate::ops::glu::{Glu, GluPlan};
 use crate::ops::page_blocks;
 use crate::pool::{Local, Pool, lock};
 use crate::simd::{Level, Simd, dispatch};
-use crate::warming::{Expected, Warmer};
+use crate::warming::Warming;
 
 /// More than any processor has, and few enough to start.
 const MAX_THREADS: usize = 1024;
@@ -22,7 +22,7 @@ pub struct Workers {
     isa: Isa,
     pub(crate) level: Level,
     pool: Pool,
-    expected: Arc<Expected>,
+    pub(crate) warming: Arc<Warming>,
     misses: Mutex<MissScratch>,
     attention_states: Mutex<Vec<f32>>,
 }
@@ -50,16 +50,16 @@ impl Workers {
             let cure = format!("give --threads a number from 1 to {MAX_THREADS}");
             return Err(Error::Unsupported(format!("cannot run on {threads} threads; {cure}")));
         }
-        let expected = Arc::new(Expected::default());
+        let warming = Arc::new(Warming::new(level, threads - 1)?);
         let pool = Pool::new(threads, &topology, |helper| {
-            let mut warmer = Warmer::new(expected.clone(), helper, threads - 1);
-            move || warmer.advance()
+            let warming = warming.clone();
+            move || warming.advance(helper)
         })?;
         Ok(Arc::new(Workers {
             isa,
             level,
             pool,
-            expected,
+            warming,
             misses: Mutex::default(),
             attention_states: Mutex::default(),
         }))
@@ -150,13 +150,18 @@ impl Cores for Workers {
             let [gate, up, down] = misses.matrices(&jobs[job]).map(|(stack, bytes)| Weights::like(stack, bytes));
             Glu { gate, up, down, uses: jobs[job].uses.clone() }
         };
-        plan.is_warm = jobs.iter().any(|job| self.expected.contains(misses.matrices(job)[0].1));
+        plan.is_warm = jobs.iter().any(|job| self.warming.expects(misses.matrices(job)[0].1));
         // SAFETY: the jobs' uses were checked to be disjoint, and nothing else holds `hidden` or `out`.
         unsafe { plan.run((self, beside), jobs.len(), &glu, x.picked(inputs), hidden, Grid::new(out, width)) };
     }
 
-    fn expect(&self, Experts { gate, up, down, .. }: &Experts, experts: &mut dyn Iterator<Item = &[u8]>) {
-        self.expected.add_list([gate, up, down].map(|it| [it.rows, it.format.row_bytes(it.cols)]), experts);
+    unsafe fn expect(&self, layer: &Experts, experts: &mut dyn Iterator<Item = &[u8]>) {
+        // SAFETY: passed on from the caller.
+        unsafe { self.warming.add_list(layer, experts) };
+    }
+
+    fn forget_expected(&self) {
+        self.warming.forget();
     }
 
     fn attend(&self, blocks: &PageBlocks<'_>, means: &mut [f32], log_weights: &mut [f32]) {

@@ -54,8 +54,13 @@ pub trait Cores: Send + Sync {
     }
 
     /// Names the experts that `layer`, the next but one, will probably leave to the cores, the likeliest first. Workers that
-    /// are awake may fetch them while they wait.
-    fn expect(&self, _layer: &Experts, _experts: &mut dyn Iterator<Item = &[u8]>) {}
+    /// are awake may make them ready while they wait, which changes no result.
+    ///
+    /// # Safety
+    /// The experts' bytes stay in place and unchanged until `forget_expected` has returned, or the cores are dropped.
+    unsafe fn expect(&self, _layer: &Experts, _experts: &mut dyn Iterator<Item = &[u8]>) {}
+
+    fn forget_expected(&self) {}
 
     /// Writes each head's weighted mean of the blocks' values, and the logarithm of the sum of its weights.
     fn attend(&self, blocks: &PageBlocks<'_>, means: &mut [f32], log_weights: &mut [f32]) {

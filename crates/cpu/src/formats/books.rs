@@ -85,6 +85,7 @@ impl Decoder for IQ2_XXS {
     const FORMAT: Format = Format::IQ2_XXS;
     const BOOK: Book = Book::Planes;
     const MAX_CODE: usize = 2 * IQ2_PEAK as usize;
+    const MAGNITUDES: &[u8] = &[8, 25, IQ2_PEAK];
 
     #[inline(always)]
     fn scales<S: Simd>(b: Blocks<'_, S>, _: usize) -> Scales<S> {
@@ -119,6 +120,7 @@ impl Decoder for IQ2_XS {
     const FORMAT: Format = Format::IQ2_XS;
     const BOOK: Book = Book::Planes;
     const MAX_CODE: usize = 2 * IQ2_PEAK as usize;
+    const MAGNITUDES: &[u8] = &[8, 25, IQ2_PEAK];
     const HALF_SCALES: bool = true;
 
     #[inline(always)]
@@ -162,6 +164,7 @@ impl Decoder for IQ2_S {
     const FORMAT: Format = Format::IQ2_S;
     const BOOK: Book = Book::Rows;
     const MAX_CODE: usize = 2 * IQ2_PEAK as usize;
+    const MAGNITUDES: &[u8] = &[8, 25, IQ2_PEAK];
     const HALF_SCALES: bool = true;
 
     #[inline(always)]
@@ -188,6 +191,7 @@ impl Decoder for IQ3_XXS {
     const FORMAT: Format = Format::IQ3_XXS;
     const BOOK: Book = Book::Planes;
     const MAX_CODE: usize = 2 * IQ3_XXS_PEAK as usize;
+    const MAGNITUDES: &[u8] = &[4, 12, 20, 28, 36, 44, 52, IQ3_XXS_PEAK];
 
     #[inline(always)]
     fn scales<S: Simd>(b: Blocks<'_, S>, _: usize) -> Scales<S> {
@@ -222,6 +226,7 @@ impl Decoder for IQ3_S {
     const FORMAT: Format = Format::IQ3_S;
     const BOOK: Book = Book::Planes;
     const MAX_CODE: usize = 2 * IQ3_S_PEAK as usize;
+    const MAGNITUDES: &[u8] = &[1, 3, 5, 7, 9, 11, 13, IQ3_S_PEAK];
 
     #[inline(always)]
     fn scales<S: Simd>(b: Blocks<'_, S>, _: usize) -> Scales<S> {
@@ -267,6 +272,7 @@ impl Decoder for IQ1_M {
     const FORMAT: Format = Format::IQ1_M;
     const BOOK: Book = Book::Rows;
     const MAX_CODE: usize = 18;
+    const MAGNITUDES: &[u8] = &[1, 7, 9];
     const HALF_SCALES: bool = true;
 
     #[inline(always)]

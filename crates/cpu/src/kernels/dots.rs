@@ -30,7 +30,7 @@ const fn ahead_bytes(span_bytes: usize) -> usize {
 
 /// A span's product, spread over the lanes.
 #[inline(always)]
-fn dot<S: Simd, D: Decoder>(s: S, weights: &impl Decoded<S>, x: &Span) -> S::Floats {
+pub fn dot<S: Simd, D: Decoder>(s: S, weights: &impl Decoded<S>, x: &Span) -> S::Floats {
     let o = s.octet();
     let [first, second] = weights.scales();
     let offsets = if D::HALF_SCALES {

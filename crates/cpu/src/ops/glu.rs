@@ -20,6 +20,7 @@ use crate::kernels::{Inputs, Operand, Product, Regime, Weights, vector};
 use crate::memory::Grid;
 use crate::pool::{Local, wait_until};
 use crate::simd::{CACHE_LINE, Level, prefetch_bytes};
+use crate::warming::Warming;
 
 /// One block, and the rows of the inputs, hidden values and outputs that are its own.
 pub struct Glu<'a> {
@@ -35,6 +36,28 @@ struct Report<'a>(&'a AtomicUsize);
 impl Drop for Report<'_> {
     fn drop(&mut self) {
         self.0.fetch_sub(1, Release);
+    }
+}
+
+/// How a job runs its products.
+#[derive(Clone, Copy)]
+struct Products<'a> {
+    level: Level,
+    regime: Regime,
+    /// If the helpers may have rows ready.
+    warming: Option<&'a Warming>,
+}
+
+impl Products<'_> {
+    /// # Safety
+    /// As for `Product::run`.
+    unsafe fn run(self, product: Product, helper: Option<usize>, unpacked: &mut [u8]) {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            let done = self.warming.zip(helper).map_or(0, |(warming, helper)| warming.multiply(helper, product));
+            let (first_row, out) = (product.first_row + done, product.out.columns(done, product.out.width() - done));
+            Product { first_row, out, ..product }.run(self.level, self.regime, unpacked);
+        }
     }
 }
 
@@ -54,6 +77,8 @@ impl GluPlan {
     ) {
         let (level, regime) = (workers.level, Regime::of(inputs.operand_rows()));
         self.plan((0..count).map(glu), regime, workers.threads());
+        let is_warm = !self.queues.iter().all(Queues::is_empty);
+        let products = Products { level, regime, warming: is_warm.then_some(&workers.warming) };
         let run = |index: usize, local: &mut Local| {
             let (task, rows) = (&self.tasks[index], self.tasks[index].rows());
             let batch = &self.batches[task.batch as usize];
@@ -65,7 +90,7 @@ impl GluPlan {
                 // SAFETY: these columns of the batch's hidden rows are this task's alone, and so are the blocks that it
                 // completes.
                 unsafe {
-                    make_hidden((level, regime), &glu, rows, inputs, hidden.floats, local);
+                    make_hidden(products, &glu, rows, inputs, hidden.floats, local);
                     let blocks = self.completed_blocks(task);
                     if !blocks.is_empty() {
                         (0..inputs.len()).for_each(|input| hidden.quantize(level, input, blocks.clone()));
@@ -79,12 +104,17 @@ impl GluPlan {
                     is_ready
                 });
                 let out = out.rows(batch.uses.clone()).columns(rows.start, rows.len());
-                let product = Product { weights: glu.down, first_row: rows.start, inputs: hidden.all(), out };
                 // SAFETY: the hidden rows are complete, and these columns of the outputs are this task's alone.
-                unsafe { product.run(level, regime, local.unpacked) };
+                unsafe {
+                    products.run(
+                        Product { weights: glu.down, first_row: rows.start, inputs: hidden.all(), out },
+                        local.helper,
+                        local.unpacked,
+                    )
+                };
             }
         };
-        if self.queues.iter().all(Queues::is_empty) {
+        if !is_warm {
             return workers.tasks_beside(self.tasks.len(), beside, |index, mut local| run(index, &mut local));
         }
         // A thread takes a down task only once every hidden one is claimed.
@@ -99,7 +129,7 @@ impl GluPlan {
 }
 
 unsafe fn make_hidden(
-    (level, regime): (Level, Regime),
+    products: Products,
     glu: &Glu,
     rows: Range<usize>,
     inputs: Inputs,
@@ -111,9 +141,9 @@ unsafe fn make_hidden(
     // SAFETY: the caller owns these columns of `hidden`, and `gates` is this thread's.
     unsafe {
         for (weights, out) in [(glu.gate, gates), (glu.up, ups)] {
-            Product { weights, first_row: rows.start, inputs, out }.run(level, regime, local.unpacked);
+            products.run(Product { weights, first_row: rows.start, inputs, out }, local.helper, local.unpacked);
         }
         (0..inputs.len())
-            .for_each(|input| vector::gate(level, ups.write(input), gates.read(input), GateFunction::Silu));
+            .for_each(|input| vector::gate(products.level, ups.write(input), gates.read(input), GateFunction::Silu));
     }
 }

@@ -229,10 +229,9 @@ impl Guesses {
         let copies = esker_plan::guesses::copies(&costs, missing.len(), chances, due - busy);
         let copied = likely.take(copies).map(|(expert, _)| expert);
         let left = missing.iter().filter(|it| copied.clone().all(|expert| expert != it.expert));
-        cores.expect(
-            sources.experts,
-            &mut left.filter(|it| self.trust.is_mostly_right(it.rank)).map(|it| weights(it.expert)),
-        );
+        let mut left = left.filter(|it| self.trust.is_mostly_right(it.rank)).map(|it| weights(it.expert));
+        // SAFETY: no place in RAM is refilled where steps guess, and the tier has the cores forget before its store goes.
+        unsafe { cores.expect(sources.experts, &mut left) };
         for (place, expert) in copied.enumerate() {
             let bytes = weights(expert);
             let patience_us = (1e6 * PATIENCE * (busy + (place + 1) as f64 * costs.link)) as u16;

@@ -341,6 +341,7 @@ impl Tier {
 
 impl Drop for Tier {
     fn drop(&mut self) {
+        self.cores.forget_expected();
         self.profile.save(&self.popularity);
     }
 }

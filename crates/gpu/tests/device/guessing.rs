@@ -63,7 +63,7 @@ impl Cores for Expecting {
         PlainCores.run_experts(misses, out);
     }
 
-    fn expect(&self, _: &Experts, experts: &mut dyn Iterator<Item = &[u8]>) {
+    unsafe fn expect(&self, _: &Experts, experts: &mut dyn Iterator<Item = &[u8]>) {
         self.expected.lock().unwrap().extend(experts.map(|expert| expert.as_ptr().addr()));
     }
 

@@ -24,6 +24,9 @@ use crate::warming::own_rows;
 
 const HALF_BLOCK: usize = BLOCK_VALUES / 2;
 
+/// The tasks that others are likely to take from a helper are at most one of so many parts of a matrix.
+const SMALL_PARTS: usize = 32;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Phase {
     Hidden,
@@ -145,7 +148,8 @@ impl GluPlan {
         }
     }
 
-    /// A helper's rows of a block are a thread's share and a rest. The rests come last, and together are the caller's share.
+    /// A helper's rows of a block are a thread's share and a rest. The rests come last, and together are the
+    /// caller's share, but they are small, since any other thread takes several times as long for them.
     fn cut_for_helpers(&mut self, phase: Phase, threads: usize) {
         for helper in 0..threads - 1 {
             let first = self.tasks.len();
@@ -154,8 +158,10 @@ impl GluPlan {
             {
                 let own = own_rows(batch.height(phase), helper, threads - 1);
                 let middle = own.end.min(own.start + batch.height(phase) / threads);
-                let rows = if is_rest { middle..own.end } else { own.start..middle };
-                let parts = even_parts(rows, LOCAL_FLOATS / DECODE_ROWS);
+                let small = batch.height(phase).div_ceil(SMALL_PARTS);
+                let (rows, most_rows) =
+                    if is_rest { (middle..own.end, small) } else { (own.start..middle, usize::MAX) };
+                let parts = even_parts(rows, most_rows.min(LOCAL_FLOATS / DECODE_ROWS));
                 self.tasks.extend(parts.map(|rows| Task {
                     phase,
                     batch: number,
