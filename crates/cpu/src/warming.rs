@@ -26,8 +26,8 @@ const LIVE_LISTS: usize = 2;
 const LIST_BYTES: usize = 8 << 20;
 const LIST_PLACES: usize = 8;
 
-/// Room for what all helpers prepare of one list, which is up to 3.4 times its bytes.
-const LIST_LINES: usize = 4 * LIST_BYTES / size_of::<Line>();
+/// Room for what all helpers prepare of one list. That takes up to 3.4 times the experts' bytes.
+const LIST_LINES: usize = (12 << 20) / size_of::<Line>();
 
 /// Helpers look for real work after about so much of a matrix.
 const PIECE_BYTES: usize = 2 << 10;

@@ -1,6 +1,6 @@
 // Around the experts' products: choosing experts, sharing out the misses, grouping uses, and the weighted sum.
 //
-// Defines: WIDTH (D), EXPERTS (E), USED (k), STREAMS (of the residual). `blocks/routing.rs` mirrors the structures.
+// Defines: WIDTH (D), EXPERTS (E), USED (k), GUESSED, STREAMS (of the residual). `blocks/routing.rs` mirrors the structures.
 #include "activations.cuh"
 #include "jobs.cuh"
 #include "landing.cuh"
@@ -104,9 +104,10 @@ extern "C" __global__ void __launch_bounds__(256) choose(const ChooseParameters 
     for (u32 item = use / 32; item < (p.next_board ? 2 : 1) * p.rows; item += 8) {
         const bool is_guess = item >= p.rows;
         const u32 row = is_guess ? item - p.rows : item;
-        const Pick pick = pick_experts((is_guess ? p.next_logits : p.logits) + row * p.logits_stride);
-        if (pick.rank >= USED) continue;
-        const u32 picked = row * USED + pick.rank;
+        const u32 count = is_guess ? GUESSED : USED;
+        const Pick pick = pick_experts((is_guess ? p.next_logits : p.logits) + row * p.logits_stride, count);
+        if (pick.rank >= count) continue;
+        const u32 picked = row * count + pick.rank;
         if (is_guess) {
             *(volatile u32*)&p.next_board->guesses[picked] = 1 + pick.expert;
             continue;
@@ -194,7 +195,7 @@ struct RouteParameters {
 extern "C" __global__ void __launch_bounds__(128) route(const RouteParameters p) {
     const u32 row = blockIdx.x * 4 + threadIdx.x / 32;
     if (row >= p.rows) return;
-    const Pick pick = pick_experts(p.logits + (u64)row * p.logits_stride);
+    const Pick pick = pick_experts(p.logits + (u64)row * p.logits_stride, USED);
     const u32 use = row * USED + pick.rank;
     if (pick.rank < USED) p.chosen[use] = pick.expert, p.weights[use] = pick.weight, p.on_cores[use] = 0;
 }

@@ -14,7 +14,7 @@ DEVICE bool has_landed(Promise promise, const u32* number) { return *(const vola
 struct Board {
     Promise promises[LANDING_PLACES];
     u32 report, padding[15];  // `board_report`
-    u32 guesses[256];         // for each use, 1 + the expert that it is likely to have
+    u32 guesses[320];         // for each row and each of GUESSED ranks, 1 + the expert that is likely to have it
 };
 
 // What the layer that guesses waits for: promised copies, experts that it reads over the link, and whether the cores.

@@ -1,6 +1,6 @@
 // The pieces from which `choose` routes a decode step, in one block of 256 threads.
 //
-// Defines: EXPERTS (E), USED (k).
+// Defines: EXPERTS (E), USED (k), GUESSED (the ranks that are guessed at, k and some runners-up).
 #pragma once
 #include "handshake.cuh"
 
@@ -21,7 +21,7 @@ struct alignas(16) Vacancy {
 
 constexpr int VACANCIES = 16;
 
-// What a lane has of a row's experts. It has none if `rank` is USED or more.
+// What a lane has of a row's experts. It has none if `rank` is as large as the number that were picked.
 struct Pick { u32 rank, expert; float weight; };
 
 // A lane's share of a row's logits, as numbers of the same order. Those that are taken or absent come last.
@@ -54,11 +54,11 @@ struct Keys {
     }
 };
 
-// One warp picks a row's experts. Of equal logits the lower expert ranks first.
+// One warp picks so many of a row's experts. Of equal logits the lower expert ranks first.
 //
-// Each lane's best are ranked all at once. Only about one of the row's picks is not the best of its lane, and those are
+// Each lane's best are ranked all at once. Only a few of the row's picks are not the best of their lane, and those are
 // put in one by one, each in place of the last.
-DEVICE Pick pick_experts(const float* logits) {
+DEVICE Pick pick_experts(const float* logits, u32 count) {
     const u32 lane = threadIdx.x % 32;
     Keys keys(logits);
     u32 key = keys.best();
@@ -69,13 +69,13 @@ DEVICE Pick pick_experts(const float* logits) {
 
     for (;;) {
         const u32 own = keys.best(), next = warp_max_unsigned(own);
-        if (next == Keys::NONE || __popc(__ballot_sync(ALL_LANES, key > next)) >= USED) break;
+        if (next == Keys::NONE || __popc(__ballot_sync(ALL_LANES, key > next)) >= count) break;
         const u32 owner = __ffs(__ballot_sync(ALL_LANES, own == next)) - 1;
         const u32 expert = __shfl_sync(ALL_LANES, lane == owner ? keys.take(next) : 0, owner);
         const bool is_ahead = key > next || (key == next && pick.expert < expert);
         const u32 rank = __popc(__ballot_sync(ALL_LANES, is_ahead));
-        if (rank >= USED) break;
-        if (!is_ahead && ++pick.rank == USED) key = next, pick = {rank, expert};
+        if (rank >= count) break;
+        if (!is_ahead && ++pick.rank == count) key = next, pick = {rank, expert};
     }
     auto logit = [](u32 key) { return __uint_as_float(key ^ (key >> 31 ? 0x80000000u : 0xffffffffu)); };
     const float share = pick.rank < USED ? __expf(logit(key) - logit(largest)) : 0;

@@ -1,6 +1,6 @@
 //! Where a decode step's sparse attention leaves blocks in RAM to the cores. See `attention_desk.cuh`.
 //!
-//! The cores read those faster than most links, and meanwhile the link goes on bringing experts. Each row has a desk.
+//! The cores read those faster than a slow link does. Each row has a desk.
 
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Instant;
@@ -61,6 +61,8 @@ pub struct Desks {
     layers: Vec<Option<SparseLayer>>,
     /// Of one token in the widest layer.
     pub key_bytes: usize,
+    /// That a row chooses in any layer.
+    most_keys: usize,
     /// The step's pages, and for each row where its sequence's start and what it leaves to the cores.
     pages: Vec<PageId>,
     rows: Vec<(usize, Lending)>,
@@ -84,6 +86,7 @@ impl Desks {
             costs: None,
             slowness: Slowness::new(TIMED_RUNS),
             keys: 0,
+            most_keys: most(|layer| layer.blocks_kept * layer.block_tokens).unwrap_or(0),
             desk_bytes,
             key_bytes,
             layers,
@@ -113,21 +116,21 @@ impl Desks {
         self.pages.clear();
         self.rows.clear();
         self.costs = costs;
-        let Some(share) = costs.map(|costs| costs.with(self.slowness).share()).filter(|share| share.cores > 0.0) else {
-            return;
-        };
+        let Some(costs) = costs.map(|costs| costs.with(self.slowness)) else { return };
         for run in &step.runs {
             let only_read = &step.pages[run.pages.clone()][..run.start / PAGE_TOKENS];
-            let first = self.pages.len();
-            self.pages.extend(only_read.iter().take_while(|&&page| sequences.is_in_ram(page)));
-            let lending = Lending::new((self.pages.len() - first) * PAGE_TOKENS, share);
-            self.rows.extend(run.rows.clone().map(|_| (first, lending)));
+            let in_ram = only_read.iter().take_while(|&&page| sequences.is_in_ram(page)).count();
+            let seen = (self.most_keys as f64 / run.start as f64).min(1.0);
+            let share = costs.share(seen * (in_ram * PAGE_TOKENS) as f64);
+            let lent = &only_read[..if share.cores > 0.0 { in_ram } else { 0 }];
+            let row = (self.pages.len(), Lending::new(lent.len() * PAGE_TOKENS, share));
+            self.rows.extend(run.rows.clone().map(|_| row));
+            self.pages.extend(lent);
         }
         if self.pages.is_empty() {
             self.rows.clear();
-        } else {
-            self.slowness.observe(None);
         }
+        self.slowness.observe(None);
     }
 
     /// Of a row of the open step.

@@ -6,6 +6,17 @@ use crate::share::{MOST_USED, MissCosts};
 /// layers with few misses and too little time for those with many.
 pub const DISTANCE: usize = 2;
 
+/// So many more experts are guessed at than a row uses. Most of those that a guess misses are among them.
+const RUNNERS_UP: usize = 4;
+pub const MOST_RANKS: usize = MOST_USED + RUNNERS_UP;
+
+pub fn guessed_ranks(experts: usize, used: usize) -> usize {
+    experts.min(used + RUNNERS_UP)
+}
+
+/// Idle cores cost nothing, but what they read crowds RAM and their caches.
+const LEAST_CHANCE_FOR_CORES: f64 = 1.0 / 16.0;
+
 /// From a guess to the start of its copy, and from the copy's end to the expert's output.
 const DELAY_SECONDS: f64 = 30e-6;
 
@@ -23,25 +34,25 @@ const FORGIVING_STEPS: f64 = 4096.0;
 #[derive(Clone, Copy, Debug)]
 pub struct Trust {
     /// By the guess's rank in its row: that the expert is used.
-    right: [f64; MOST_USED],
+    right: [f64; MOST_RANKS],
     /// That its copy arrives when it should. Some drivers hold it back until the step is over.
     punctual: f64,
 }
 
-impl Default for Trust {
-    fn default() -> Self {
-        Self { right: [USUAL_CHANCE; MOST_USED], punctual: 1.0 }
-    }
-}
-
 impl Trust {
+    /// For rows that use so many experts.
+    pub fn new(used: usize) -> Self {
+        let right = std::array::from_fn(|rank| if rank < used { USUAL_CHANCE } else { 1.0 - USUAL_CHANCE });
+        Self { right, punctual: 1.0 }
+    }
+
     /// `None` for a guess that is wrong more often than right: the link has better uses.
     pub fn chance(&self, rank: usize) -> Option<f64> {
         Some(self.right[rank] * self.punctual).filter(|&chance| chance > 0.5)
     }
 
-    pub fn is_mostly_right(&self, rank: usize) -> bool {
-        self.right[rank] > 0.5
+    pub fn is_worth_preparing(&self, rank: usize) -> bool {
+        self.right[rank] > LEAST_CHANCE_FOR_CORES
     }
 
     pub fn observe_guess(&mut self, rank: usize, was_right: bool) {
@@ -115,12 +126,15 @@ mod tests {
 
     #[test]
     fn wrong_ranks_and_late_copies_lose_their_trust_and_late_ones_regain_it() {
-        let mut trust = Trust::default();
+        let mut trust = Trust::new(2);
+        assert!(trust.chance(1).is_some() && trust.chance(2).is_none() && trust.is_worth_preparing(2));
         for guess in 0..1000 {
             trust.observe_guess(0, true);
+            trust.observe_guess(2, false);
             trust.observe_guess(1, guess % 3 == 0);
         }
         assert!(trust.chance(0).unwrap() > 0.99 && trust.chance(1).is_none());
+        assert!(trust.is_worth_preparing(1) && !trust.is_worth_preparing(2));
         assert!((trust.mean(2) - 0.5).abs() < 0.01);
         trust.observe_step(0, 100);
         assert_eq!(trust.chance(0), None);

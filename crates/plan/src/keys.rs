@@ -14,7 +14,7 @@ pub struct KeyCosts {
 }
 
 /// The link brings the first `link_keys` while the cores start, and those take a share of the others.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct KeyShare {
     pub link_keys: f64,
     pub cores: f64,
@@ -41,14 +41,26 @@ impl KeyCosts {
         if keys > 0.0 { self.core_start + keys * self.core_each } else { 0.0 }
     }
 
-    /// That with which both finish together.
-    pub fn share(&self) -> KeyShare {
-        match self.link_fraction {
-            Some(fraction) => KeyShare { link_keys: 0.0, cores: 1.0 - fraction },
-            None => {
-                KeyShare { link_keys: self.core_start / self.link, cores: self.link / (self.link + self.core_each) }
-            }
+    /// For a row that will probably want so many keys: that with which both finish together.
+    ///
+    /// The cores would else prepare guessed experts, which can save as much time as it takes. So they get no share unless
+    /// it shortens the wait by more than it keeps them busy.
+    pub fn share(&self, keys: f64) -> KeyShare {
+        if let Some(fraction) = self.link_fraction {
+            return KeyShare { link_keys: 0.0, cores: 1.0 - fraction };
         }
+        let even = KeyShare { link_keys: self.core_start / self.link, cores: self.link / (self.link + self.core_each) };
+        if even.core_keys(keys) * self.link > self.core_seconds(even.core_keys(keys)) {
+            even
+        } else {
+            KeyShare::default()
+        }
+    }
+
+    /// That a row waits for so many keys.
+    pub fn seconds(&self, keys: f64) -> f64 {
+        let on_cores = self.share(keys).core_keys(keys);
+        self.core_seconds(on_cores).max((keys - on_cores) * self.link)
     }
 }
 
@@ -60,14 +72,15 @@ mod tests {
 
     #[test]
     fn few_keys_cross_the_link_and_of_many_the_cores_take_as_long_as_it_does() {
-        let on_cores = [0.0, 100.0, 2100.0].map(|keys| COSTS.share().core_keys(keys));
-        assert_eq!(on_cores, [0.0, 0.0, 1500.0]);
-        assert_eq!(COSTS.core_seconds(1500.0), 600.0 * COSTS.link);
+        let on_cores = [0.0, 300.0, 304.0, 2100.0].map(|keys| COSTS.share(keys).core_keys(keys));
+        assert_eq!(on_cores, [0.0, 0.0, 153.0, 1500.0]);
+        assert_eq!([COSTS.core_seconds(1500.0), COSTS.seconds(2100.0)], [600.0 * COSTS.link; 2]);
+        assert_eq!(KeyCosts { link: 1.0, ..COSTS }.share(1e6), KeyShare::default());
     }
 
     #[test]
     fn a_fixed_fraction_overrides_the_costs() {
-        let on_cores = |fraction| KeyCosts { link_fraction: Some(fraction), ..COSTS }.share().core_keys(40.0);
+        let on_cores = |fraction| KeyCosts { link_fraction: Some(fraction), ..COSTS }.share(40.0).core_keys(40.0);
         assert_eq!([0.0, 0.25, 1.0].map(on_cores), [40.0, 30.0, 0.0]);
     }
 }

@@ -56,6 +56,7 @@ work! {
     /// The recurrent state.
     state_values,
     state_heads,
+    sparse_layers,
     delta_layers,
     ngram_layers,
     expert_layers,
@@ -145,6 +146,7 @@ impl Work {
                 if let Some(indexer) = &it.indexer {
                     self.launches += 5.0;
                     self.sparse_key_products += products;
+                    self.sparse_layers += 1.0;
                     self.index_products += (indexer.heads * indexer.head_size) as f64 / indexer.block_tokens as f64;
                 } else {
                     self.launches += 2.0;

@@ -1,6 +1,7 @@
 //! The parameters of the kernels in `experts.cu`.
 
 use bytemuck::{Pod, Zeroable};
+use esker_plan::guesses::guessed_ranks;
 
 use crate::catalog::{Catalog, KernelId};
 use crate::compiler::KernelSpec;
@@ -18,7 +19,8 @@ pub struct RoutingKernels {
 impl RoutingKernels {
     pub fn new(catalog: &mut Catalog, [width, streams]: [usize; 2], experts: usize, used: usize) -> Self {
         let module = KernelSpec::new("experts.cu", "").define("WIDTH", width).define("STREAMS", streams);
-        let module = module.define("EXPERTS", experts).define("USED", used);
+        let module =
+            module.define("EXPERTS", experts).define("USED", used).define("GUESSED", guessed_ranks(experts, used));
         let [choose, route, assign, group, combine] =
             ["choose", "route", "assign", "group", "combine"].map(|entry| catalog.kernel(module.with_entry(entry), 0));
         Self { choose, route, assign, group, combine }

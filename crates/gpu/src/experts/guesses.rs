@@ -3,14 +3,14 @@
 //! Each layer also applies a later one's router to its own input, and posts the result. The host copies the likeliest
 //! of those experts that the card lacks to one of the banks that the layers use in turn. A wrong guess costs the link
 //! some time and changes nothing else, and a copy that is overdue is read from RAM as any other miss. The cores are told
-//! to expect the guessed experts that are not copied.
+//! to expect the guessed experts that are not copied, and the runners-up.
 
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use esker_device::{Cores, Error, Result};
+use esker_device::{Cores, DECODE_ROWS, Error, Result};
 use esker_model::Experts;
-use esker_plan::guesses::{DISTANCE, Trust};
+use esker_plan::guesses::{DISTANCE, MOST_RANKS, Trust, guessed_ranks};
 use esker_plan::share::MissCosts;
 
 use super::{Cache, IN_RAM, Store};
@@ -44,6 +44,7 @@ pub struct Posted {
 struct Guess {
     expert: u32,
     rank: usize,
+    is_runner_up: bool,
 }
 
 /// What has been done about a layer's guessed misses.
@@ -92,21 +93,21 @@ pub struct Guesses {
 }
 
 impl Guesses {
-    pub const BOARD_BYTES: usize = GUESSES + 256 * size_of::<u32>();
+    pub const BOARD_BYTES: usize = GUESSES + DECODE_ROWS * MOST_RANKS * size_of::<u32>();
 
     pub fn new(context: &Context, all_layers: usize, layers: Vec<(usize, usize)>, landing: Landing) -> Result<Self> {
         Ok(Self {
             boards: PinnedBuffer::new(context, all_layers * Self::BOARD_BYTES)?,
             next: layers.len(),
             rows: 0,
-            missing: (0..all_layers).map(|_| Vec::with_capacity(256)).collect(),
+            missing: (0..all_layers).map(|_| Vec::with_capacity(DECODE_ROWS * MOST_RANKS)).collect(),
             sent: vec![Sent::default(); all_layers],
             approach_seconds: vec![None; all_layers],
             unblocked: None,
             link_free: Instant::now(),
             promises: 0,
             failure: None,
-            trust: Trust::default(),
+            trust: Trust::new(layers.first().map_or(0, |&(_, used)| used)),
             landing,
             layers,
         })
@@ -210,11 +211,12 @@ impl Guesses {
     fn list_missing(&mut self, layer: usize, cache: &Cache) {
         let (used, entries) = (self.layers[self.next].1, cache.entries(layer));
         let mut missing = std::mem::take(&mut self.missing[layer]);
-        for (rank, row) in (0..used).flat_map(|rank| (0..self.rows).map(move |row| (rank, row))) {
-            let guess = self.word(layer, GUESSES + 4 * (row * used + rank)).load(Ordering::Relaxed).checked_sub(1);
+        let ranks = guessed_ranks(entries.len(), used);
+        for (rank, row) in (0..ranks).flat_map(|rank| (0..self.rows).map(move |row| (rank, row))) {
+            let guess = self.word(layer, GUESSES + 4 * (row * ranks + rank)).load(Ordering::Relaxed).checked_sub(1);
             let is_new = |&expert: &u32| missing.iter().all(|known| known.expert != expert);
             let expert = guess.filter(|&expert| entries[expert as usize] & IN_RAM != 0).filter(is_new);
-            missing.extend(expert.map(|expert| Guess { expert, rank }));
+            missing.extend(expert.map(|expert| Guess { expert, rank, is_runner_up: rank >= used }));
         }
         self.missing[layer] = missing;
     }
@@ -224,12 +226,13 @@ impl Guesses {
         let (&Sources { cache, store, link, cores, costs, .. }, missing) = (sources, &self.missing[layer]);
         let is_pinned = |guess: &&Guess| cache.entries(layer)[guess.expert as usize] != IN_RAM;
         let weights = |expert| &store.weights(layer)[store.offset(layer, expert)..][..cache.shapes[layer].bytes_each];
-        let likely = missing.iter().filter(is_pinned).filter_map(|it| Some((it.expert, self.trust.chance(it.rank)?)));
+        let best = &missing[..missing.partition_point(|guess| !guess.is_runner_up)];
+        let likely = best.iter().filter(is_pinned).filter_map(|it| Some((it.expert, self.trust.chance(it.rank)?)));
         let chances = likely.clone().map(|(_, chance)| chance).take(self.landing.places());
-        let copies = esker_plan::guesses::copies(&costs, missing.len(), chances, due - busy);
+        let copies = esker_plan::guesses::copies(&costs, best.len(), chances, due - busy);
         let copied = likely.take(copies).map(|(expert, _)| expert);
         let left = missing.iter().filter(|it| copied.clone().all(|expert| expert != it.expert));
-        let mut left = left.filter(|it| self.trust.is_mostly_right(it.rank)).map(|it| weights(it.expert));
+        let mut left = left.filter(|it| self.trust.is_worth_preparing(it.rank)).map(|it| weights(it.expert));
         // SAFETY: no place in RAM is refilled where steps guess, and the tier has the cores forget before its store goes.
         unsafe { cores.expect(sources.experts, &mut left) };
         for (place, expert) in copied.enumerate() {
@@ -242,14 +245,14 @@ impl Guesses {
             let promise = u64::from(self.promises) << 32 | u64::from(patience_us) << 16 | u64::from(1 + expert);
             self.promise(layer, place).store(promise, Ordering::Release);
         }
-        self.sent[layer] = Sent { copies, left: missing.len() - copies };
+        self.sent[layer] = Sent { copies, left: best.len() - copies };
         self.note_traffic(copies as f64 * costs.link);
         if copies > 0 { flush(link) } else { Ok(()) }
     }
 
     /// Once the step is routed: learns from the experts that a layer's rows have used.
     pub fn judge(&mut self, layer: usize, routing: &[u32]) {
-        for Guess { expert, rank } in self.missing[layer].drain(..) {
+        for Guess { expert, rank, .. } in self.missing[layer].drain(..) {
             self.trust.observe_guess(rank, routing.contains(&expert));
         }
     }
@@ -258,7 +261,9 @@ impl Guesses {
     pub fn close(&mut self) -> Result<()> {
         for &(layer, used) in &self.layers {
             (0..Landing::PLACES).for_each(|place| self.promise(layer, place).store(0, Ordering::Relaxed));
-            let words = [REPORT].into_iter().chain((0..self.rows * used).map(|one_use| GUESSES + 4 * one_use));
+            let words = [REPORT]
+                .into_iter()
+                .chain((0..self.rows * guessed_ranks(usize::MAX, used)).map(|place| GUESSES + 4 * place));
             words.for_each(|offset| self.word(layer, offset).store(0, Ordering::Relaxed));
         }
         self.next = self.layers.len();

@@ -1,5 +1,6 @@
 //! Experts that are copied to the card two layers early, on a guess.
 
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use esker_device::conformance::{Formats, Shape};
@@ -49,22 +50,26 @@ fn nothing_is_guessed_where_the_link_may_not_or_cannot_bring_it() {
     }
 }
 
-/// Notes the addresses of the experts that it is told to expect, and of those that it then runs.
+/// Notes the addresses of the experts that it is told to expect, and for each one that it runs whether it was last told so.
 #[derive(Default)]
 struct Expecting {
-    expected: Mutex<Vec<usize>>,
-    foreseen: Mutex<Vec<usize>>,
+    /// By the address of a layer's router.
+    expected: Mutex<HashMap<usize, Vec<usize>>>,
+    foreseen: Mutex<Vec<bool>>,
 }
 
 impl Cores for Expecting {
     fn run_experts(&self, misses: &Misses, out: &mut [f32]) {
-        let (run, expected) = (misses.jobs.iter().map(|job| misses.matrices(job)[0].1), self.expected.lock().unwrap());
-        self.foreseen.lock().unwrap().extend(run.map(|it| it.as_ptr().addr()).filter(|it| expected.contains(it)));
+        if let Some(expected) = self.expected.lock().unwrap().get(&misses.layer.router.data.as_ptr().addr()) {
+            let run = misses.jobs.iter().map(|job| misses.matrices(job)[0].1.as_ptr().addr());
+            self.foreseen.lock().unwrap().extend(run.map(|it| expected.contains(&it)));
+        }
         PlainCores.run_experts(misses, out);
     }
 
-    unsafe fn expect(&self, _: &Experts, experts: &mut dyn Iterator<Item = &[u8]>) {
-        self.expected.lock().unwrap().extend(experts.map(|expert| expert.as_ptr().addr()));
+    unsafe fn expect(&self, layer: &Experts, experts: &mut dyn Iterator<Item = &[u8]>) {
+        let addresses = experts.map(|expert| expert.as_ptr().addr()).collect();
+        self.expected.lock().unwrap().insert(layer.router.data.as_ptr().addr(), addresses);
     }
 
     fn parallel(&self, count: usize, task: &(dyn Fn(usize) + Sync)) {
@@ -77,12 +82,14 @@ impl Cores for Expecting {
 }
 
 #[test]
-fn the_cores_hear_of_the_guessed_experts_that_are_not_pinned() {
+fn the_cores_hear_of_the_guessed_experts_that_are_not_pinned_and_of_the_runners_up() {
     let (model, rig) = (Shape { layers: 4, ..Shape::SMALL_MOE }.build(Formats::PUBLISHED, 1), rig(86));
     let FeedForward::Experts(experts) = &model.layers[0].ffn else { panic!("no experts") };
     let options = Options { pinned_bytes: Some(8 * experts.expert_bytes()), ..caching(0, None) };
     let cores = Arc::new(Expecting::default());
     decode_on(open_with(&rig, &model, &one_page(&model, 16), &options, cores.clone()).unwrap(), &model, 1);
-    let [expected, foreseen] = [&cores.expected, &cores.foreseen].map(|list| list.lock().unwrap().len());
-    assert!(2 * foreseen > expected && foreseen > 0, "{foreseen} of {expected}");
+    // A copy that is promised too late leaves its expert to the cores unforeseen.
+    let (expected, all) = (cores.expected.lock().unwrap(), cores.foreseen.lock().unwrap());
+    assert!(all.len() > 40 && 4 * all.iter().filter(|&&was| was).count() > 3 * all.len(), "{all:?}");
+    assert!(expected.values().all(|list| list.len() > experts.used), "{expected:?}");
 }

@@ -6,7 +6,7 @@ use crate::shape::Work;
 use crate::share::{MOST_USED, MissCosts};
 
 /// A flag's way to the host and back, and the cores' start and end. Measured with 8 Xeon threads.
-const CORE_START_SECONDS: f64 = 25e-6;
+pub(super) const CORE_START_SECONDS: f64 = 25e-6;
 
 /// The host's calls that start a peer, which hold the cores up too, and the latency of its two copies. Not measured.
 const PEER_CALL_SECONDS: f64 = 15e-6;

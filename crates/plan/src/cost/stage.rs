@@ -2,8 +2,9 @@
 //!
 //! The constants are fitted to both stand-ins on an H200: to kernel profiles, and to reads of 128 to 8,192 tokens.
 
-use super::misses::{PromptMisses, token_disk_seconds, used_share};
+use super::misses::{CORE_START_SECONDS, PromptMisses, token_disk_seconds, used_share};
 use super::{CardRates, Conversation, DecodeMisses, HostRates, Spans};
+use crate::keys::KeyCosts;
 use crate::shape::Work;
 
 /// The host's work between two steps of a stage, and sampling.
@@ -20,6 +21,8 @@ const LOOKUP_COST: f64 = 2.0;
 const EXPERT_SPEED: f64 = 0.85;
 const ATTENTION_SPEED: f64 = 1.0;
 const SPARSE_ATTENTION_SPEED: f64 = 0.24;
+/// The cores' attention over pages in RAM, against their products in a prompt.
+const CORE_ATTENTION_SPEED: f64 = 0.3;
 /// The empty rows in the last tile of an expert that a chunk uses.
 const PADDING_ROWS: f64 = 25.0;
 /// Memory traffic outside the products, for each value that they read or write.
@@ -151,13 +154,26 @@ impl StageCosts {
         let disk = work.expert_layers * token_disk_seconds(cached, self.used, expert_bytes, host);
         let stops = if host.in_ram < 1.0 { work.expert_layers } else { 0.0 };
         TokenSeconds {
-            memory: memory + keys * self.in_ram(depth) / card.link_read,
+            memory: memory + self.distant_key_seconds(depth, cached),
             launches: STEP_SECONDS + work.ngram_layers * NGRAM_SECONDS + kernels + stops * STOP_SECONDS,
             misses: work.expert_layers * wait + disk,
             disk,
             hit_rate,
             link_share,
         }
+    }
+
+    /// For a token's keys and values that lie in RAM. Where attention is sparse and steps wait for the cores, those may help.
+    fn distant_key_seconds(&self, depth: f64, cached: f64) -> f64 {
+        let (Self { work, host, .. }, keys) = (self, depth.min(self.most_keys) * self.in_ram(depth));
+        let link = self.token_bytes / self.card.link_read;
+        if work.sparse_layers == 0.0 || cached >= 1.0 || host.in_ram < 1.0 {
+            return keys * link;
+        }
+        let core_each =
+            (self.token_bytes / host.stream).max(work.sparse_key_products / (CORE_ATTENTION_SPEED * host.products));
+        let (core_start, link_fraction) = (work.sparse_layers * CORE_START_SECONDS, host.link_fraction);
+        KeyCosts { link, core_start, core_each, link_fraction }.seconds(keys)
     }
 
     /// The mean token of a conversation's replies. The slots that a cold read or a turn's read has borrowed are empty
