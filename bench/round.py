@@ -7,6 +7,7 @@ Parts, run in the order given. One that fails or runs out of time does not stop 
     answers     the tiny models' logits, read whole, in spans of 37 and singly, with all, some and no experts cached
     pictures    the same after one picture and after two, with the tower on the card
     kernels     every kernel against the reference, on this card's own path and on those of older cards
+    depth       sparse attention after 40,000 tokens, with its pages on the card, over the link and on the cores
     layers      each layer of an 8-layer stand-in against the reference
     bits        its logits with few experts cached and all misses over the link, against those with all cached
     sanitizer   compute-sanitizer's memcheck and racecheck on a short reply of a 4-layer stand-in, and on pictures
@@ -44,7 +45,7 @@ FIXTURES = BENCH.parent / "tests" / "fixtures"
 LOGIT_TOLERANCE = 0.05
 FORMATS = ["Q4_K", "Q5_K", "Q6_K", "Q8_0", "Q4_0", "F16", "BF16", "F32"]
 SANITIZERS = ["memcheck", "racecheck"]
-PARTS = ["answers", "pictures", "kernels", "layers", "bits", "sanitizer", "race"]
+PARTS = ["answers", "pictures", "kernels", "depth", "layers", "bits", "sanitizer", "race"]
 
 Verdict = tuple[bool, str]
 
@@ -194,6 +195,12 @@ class Round:
         }
         self.check("kernels", commands, judge_errors)
 
+    def depth(self) -> None:
+        in_ram = [f"--kv-resident 1024 --expert-cache 4 --pcie-frac {share}" for share in (0, 0.5, 1)]
+        shape = ["--shapes", "flash-next", "--formats", "F16", "--short", "--depth", "40000"]
+        commands = {kv: self.check_command(in_ram, *shape, "--kv", kv) for kv in ("f16", "int8", "q4_0")}
+        self.check("depth", commands, judge_errors)
+
     def layers(self) -> None:
         some = "--expert-cache 256"
         caches = [some, f"{some} --pcie-frac 0", f"{some} --pcie-frac 1", f"{some} --pin-gib 1", "--expert-cache 0"]
@@ -224,11 +231,13 @@ class Round:
         # racecheck follows every byte through shared memory, so it gets the products and the tower at small shapes.
         no_products = ["--kernel-name-exclude", "kns=product", "--kernel-name-exclude", "kns=_tiles"]
         small = self.on_card("check", "--shapes", "small-hybrid", "--formats", "Q4_K,Q6_K,IQ2_S", "--short")
+        deep = self.on_card("check", FIXTURES / "qwen4exp.gguf", "--short", "--depth", "600")
         commands: dict[str, Command] = {
             "reply, memcheck": [*memcheck, *run],
             "tower, memcheck": [*memcheck, *tower],
             "reply, racecheck": [*racecheck, *no_products, *run],
             "products, racecheck": [*racecheck, *small],
+            "sparse attention, racecheck": [*racecheck, "--kernel-name", "kns=attention_s", *deep],
             "pictures, racecheck": [*racecheck, *self.score_pictures("qwen4exp", "--prefill", "25")],
         }
         self.check("sanitizer", commands, judge_sanitizer)

@@ -72,14 +72,16 @@ template <int THREADS> DEVICE void attend_on_cores(const AttentionArguments& a, 
 #pragma unroll
         for (int i = 0; i < BATCH; i++) {
             const int four = min(first + i * THREADS, FOURS - 1);
-            means[i] = tiles ? desk->means[four] : Floats4{};
+            means[i] = {};
+            if (tiles) means[i] = desk->means[four];
             log_weights[i] = tiles && four % (HEAD_SIZE / 4) == 0 ? desk->log_weights[four / (HEAD_SIZE / 4)] : 0.0f;
         }
 #pragma unroll
         for (int i = 0; i < BATCH; i++) {
             const int value = 4 * (first + i * THREADS), head = value / HEAD_SIZE, column = value % HEAD_SIZE;
-            if (head >= HEADS) break;
-            *(Floats4*)(a.partials + partial_of(head) * HEAD_SIZE + column) = means[i];
+            if (head >= HEADS) continue;
+            // Value by value, or AMD's compiler keeps the batch in memory.
+            *(Floats4*)(a.partials + partial_of(head) * HEAD_SIZE + column) = {{means[i].at[0], means[i].at[1], means[i].at[2], means[i].at[3]}};
             const Floats2 weight = {{tiles ? __fdividef(log_weights[i] * 1.442695041f, a.scale) : -1e30f, tiles ? 1.0f : 0.0f}};
             if (column == 0) a.weights[partial_of(head)] = weight;
         }

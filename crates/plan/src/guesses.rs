@@ -17,8 +17,9 @@ pub fn guessed_ranks(experts: usize, used: usize) -> usize {
 /// Idle cores cost nothing, but what they read crowds RAM and their caches.
 const LEAST_CHANCE_FOR_CORES: f64 = 1.0 / 16.0;
 
-/// From a guess to the start of its copy, and from the copy's end to the expert's output.
-const DELAY_SECONDS: f64 = 30e-6;
+/// From a guess to the start of its copy, and from the copy's end to the expert's output. The card's other experts
+/// wait for a late copy too, though not for the cores.
+const DELAY_SECONDS: f64 = 50e-6;
 
 /// Assumed until a model has shown its own.
 pub(crate) const USUAL_CHANCE: f64 = 0.8;
@@ -115,7 +116,7 @@ mod tests {
     #[test]
     fn the_link_brings_what_arrives_before_the_cores_would_be_done() {
         let within = |free_us: f64| copies(&crowded(COSTS, 0.9), 4, [0.9; 4].into_iter(), free_us * 1e-6);
-        assert_eq!([-100.0, 0.0, 100.0, 250.0, 400.0].map(within), [0, 1, 2, 3, 4]);
+        assert_eq!([-80.0, 20.0, 120.0, 270.0, 420.0].map(within), [0, 1, 2, 3, 4]);
         assert_eq!(copies(&COSTS, 4, [0.9].into_iter(), 1.0), 1);
     }
 

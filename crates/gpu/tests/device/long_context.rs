@@ -1,13 +1,19 @@
 //! Pages that leave the card, on the stand-in driver.
 
+use std::sync::{Arc, Once};
+use std::time::Duration;
+
 use esker_device::conformance::{Answers, AttentionShape, Formats, IndexerShape, Schedule, Shape};
-use esker_device::{Capacity, Device, Error, Input, KvType, Op, PAGE_TOKENS, PageId, StateId, Step};
+use esker_device::{
+    Capacity, Cores, Device, Error, Input, KvType, Misses, Op, PAGE_TOKENS, PageBlocks, PageId, StateId, Step,
+};
 use esker_fake_driver::Call;
 use esker_gpu::Options;
+use esker_gpu::plain_cores::PlainCores;
 use esker_model::{Mixer, Model};
 use esker_quant::Format;
 
-use crate::{MIB, least_cap_mib, open, rig};
+use crate::{MIB, least_cap_mib, open, open_with, rig};
 
 /// A dense layer and two sparse ones, so that each part of a page has an offset.
 fn model() -> Model {
@@ -62,6 +68,40 @@ fn the_cores_attend_to_their_share_of_the_blocks_in_ram_but_only_beside_misses()
     assert!(0 < half && half < all, "{half} of {all}");
     assert!(core_keys(90, KvType::Int8, Some(2), Some(0.0)) > 0 && core_keys(60, KvType::Q4_0, Some(2), Some(0.0)) > 0);
     assert_eq!([core_keys(86, KvType::F16, Some(2), Some(1.0)), core_keys(86, KvType::F16, None, Some(0.0))], [0, 0]);
+}
+
+/// Attend too late for the card when they are first asked.
+struct Late(Once);
+
+impl Cores for Late {
+    fn run_experts(&self, misses: &Misses, out: &mut [f32]) {
+        PlainCores.run_experts(misses, out);
+    }
+
+    fn attend(&self, blocks: &PageBlocks, means: &mut [f32], log_weights: &mut [f32]) {
+        self.0.call_once(|| std::thread::sleep(Duration::from_millis(1500)));
+        PlainCores.attend(blocks, means, log_weights);
+    }
+
+    fn parallel(&self, count: usize, task: &(dyn Fn(usize) + Sync)) {
+        PlainCores.parallel(count, task);
+    }
+
+    fn wake(&self) {}
+
+    fn rest(&self) {}
+}
+
+#[test]
+fn cores_that_attend_too_late_void_one_step() {
+    let (model, rig) = (sparse_with_experts(), rig(86));
+    let schedule = Schedule::new(model.vocabulary()).step(&[(0, 20)]).at_depth(260);
+    let answers = Answers::compute(&model, schedule).unwrap();
+    let options = Options { most_cached_experts: Some(2), link_fraction: Some(0.0), ..resident(PAGE_TOKENS) };
+    let mut gpu = open_with(&rig, &model, &answers.capacity(), &options, Arc::new(Late(Once::new()))).unwrap();
+    assert!(matches!(answers.judge(&mut gpu), Err(Error::Stalled)));
+    let report = answers.judge(&mut gpu).unwrap();
+    assert!(report.passes(), "{report}");
 }
 
 fn longest() -> Capacity {
