@@ -40,8 +40,8 @@ pub struct Tier {
     pub guesses: Guesses,
     /// The guesses' mean chance in the card's table of shares. It is 0 while steps make none.
     guess_chance: f64,
-    /// What each attention layer of this step reads from RAM.
-    page_bytes: usize,
+    /// What each attention layer of this decode step reads over the link.
+    pub page_bytes: usize,
     pub(super) streaming: Streaming,
     pub(super) costs: Vec<MissCosts>,
     pub(super) prompt_slowness: Slowness,
@@ -179,7 +179,7 @@ impl Tier {
 
     /// For keys of so many bytes.
     pub fn key_costs(&self, key_bytes: usize) -> Option<KeyCosts> {
-        let (&costs, &bytes) = self.costs.iter().zip(&self.expert_bytes).max_by_key(|&(_, bytes)| bytes)?;
+        let (costs, bytes) = self.largest_expert()?;
         Some(KeyCosts::like(costs, key_bytes as f64 / bytes as f64))
     }
 
@@ -190,17 +190,15 @@ impl Tier {
             && self.store.pinned_bytes() > 0
     }
 
-    /// Precedes a step that guesses, and whose attention layers each read `page_bytes` from RAM.
-    pub fn open_guesses(&mut self, rows: usize, page_bytes: usize) {
-        self.page_bytes = page_bytes;
-        self.guesses.open(rows);
+    /// For how long the attention of these layers has the link in this step.
+    fn page_seconds(&self, layers: &[Layer]) -> f64 {
+        let bytes = self.page_bytes * layers.iter().filter(|it| matches!(it.mixer, Mixer::Attention(_))).count();
+        self.largest_expert().map_or(0.0, |(costs, each)| costs.link_read * bytes as f64 / each as f64)
     }
 
-    /// How long attention has the link between this layer's guesses and their use.
-    fn page_seconds(&self, layer: usize) -> f64 {
-        let between = self.own_layers()[layer + 1..=layer + DISTANCE].iter();
-        let bytes = self.page_bytes * between.filter(|it| matches!(it.mixer, Mixer::Attention(_))).count();
-        self.costs[layer].link_read * bytes as f64 / self.expert_bytes[layer] as f64
+    /// Its costs and its bytes.
+    fn largest_expert(&self) -> Option<(MissCosts, usize)> {
+        self.costs.iter().copied().zip(self.expert_bytes.iter().copied()).max_by_key(|&(_, bytes)| bytes)
     }
 
     /// Has `stream` wait for the experts that are on their way. Only `addresses` hold slots from now on.
@@ -236,9 +234,9 @@ impl Tier {
             return Ok(());
         }
         self.free_slots.iter_mut().enumerate().for_each(|(layer, free)| *free = cache.free_slots(layer));
-        let layers = self.costs.iter().zip(&self.expert_bytes);
-        let Some((costs, &bytes)) = layers.max_by_key(|&(_, bytes)| bytes) else { return Ok(()) };
-        let spare_experts = self.traffic.spare_seconds(Instant::now(), costs.link_read) / costs.link;
+        let Some((costs, bytes)) = self.largest_expert() else { return Ok(()) };
+        let page_seconds = self.page_seconds(self.own_layers());
+        let spare_experts = self.traffic.spare_seconds(Instant::now(), costs.link_read, page_seconds) / costs.link;
         self.credit_bytes = self.credit_bytes.min(bytes) + (spare_experts * bytes as f64) as usize;
         let unpinned = self.store.unpinned_share();
         let room = Room {
@@ -293,7 +291,7 @@ impl Tier {
             experts: experts_of(&layers[posted.by + DISTANCE]).expect("only experts are guessed at"),
             costs: self.decode_costs(posted.by + DISTANCE),
             read_seconds: self.costs[posted.by].link_read,
-            page_seconds: self.page_seconds(posted.by),
+            page_seconds: self.page_seconds(&layers[posted.by + 1..=posted.by + DISTANCE]),
         };
         if posted.has_cores && self.peer.is_none() {
             self.mailbox.serve(layers, &self.store, &*self.cores, |[experts, uses]| {

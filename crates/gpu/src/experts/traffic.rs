@@ -34,12 +34,14 @@ impl Traffic {
         (self.on_cores + 1.0) / (self.on_cores + self.over_link + 1.0)
     }
 
-    /// Of the link in the next step, given what a miss takes of it. Call it once in each step.
-    pub fn spare_seconds(&mut self, now: Instant, miss_seconds: f64) -> f64 {
+    /// Of the link in the next step, given what a miss takes of it and what attention does. Call it once in each step.
+    ///
+    /// Steps wait for admissions, so traffic that is left out here lengthens them by several times its own time.
+    pub fn spare_seconds(&mut self, now: Instant, miss_seconds: f64, page_seconds: f64) -> f64 {
         let seconds = (now - std::mem::replace(&mut self.last_step, now)).as_secs_f64();
         // The shorter of two, as one may span a pause or a prompt.
         let step = seconds.min(std::mem::replace(&mut self.last_seconds, seconds)).min(LONGEST_STEP_SECONDS);
-        USABLE_SHARE * (step - (1.0 - KEPT) * self.over_link * miss_seconds).max(0.0)
+        USABLE_SHARE * (step - page_seconds - (1.0 - KEPT) * self.over_link * miss_seconds).max(0.0)
     }
 }
 
@@ -54,8 +56,19 @@ mod tests {
         let start = Instant::now();
         let mut traffic = Traffic::new(start);
         (0..200).for_each(|_| traffic.count_misses(6, 2));
-        let spare = [10, 20, 9020, 18020].map(|ms| traffic.spare_seconds(start + Duration::from_millis(ms), 1e-3));
+        let spare = [10, 20, 9020, 18020].map(|ms| traffic.spare_seconds(start + Duration::from_millis(ms), 1e-3, 0.0));
         assert_eq!(spare.map(|seconds| (1e3 * seconds).round()), [0.0, 3.0, 3.0, 183.0]);
         assert!((traffic.cores_share() - 0.25).abs() < 0.01);
+    }
+
+    #[test]
+    fn admissions_do_not_lengthen_steps_whose_attention_reads_over_the_link() {
+        let (mut now, own, pages) = (Instant::now(), 0.010, 0.008);
+        let (mut traffic, mut step) = (Traffic::new(now), 3.0 * own);
+        for _ in 0..100 {
+            now += Duration::from_secs_f64(step);
+            step = f64::max(own, pages + traffic.spare_seconds(now, 0.0, pages));
+        }
+        assert_eq!(step, own);
     }
 }

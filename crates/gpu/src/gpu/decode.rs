@@ -50,9 +50,12 @@ impl Gpu {
             self.revise_link_shares()?;
         }
         self.guesses = can_guess && moves_experts && !self.queue.stream.is_profiling();
-        if self.guesses {
-            let page_bytes = self.page_bytes_over_link(step);
-            self.tier.iter_mut().for_each(|tier| tier.open_guesses(pass.rows, page_bytes));
+        let page_bytes = if lacks_experts { self.page_bytes_over_link(step) } else { 0 };
+        if let Some(tier) = &mut self.tier {
+            tier.page_bytes = page_bytes;
+            if self.guesses {
+                tier.guesses.open(pass.rows);
+            }
         }
         self.describe(step)?;
         self.exchange.enter(&Entry { model: &self.model, step, input });
