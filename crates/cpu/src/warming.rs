@@ -22,7 +22,7 @@ use crate::simd::{Level, prefetch_bytes};
 /// The newest lists, which are followed. The layer of any older one is running or over.
 const LIVE_LISTS: usize = 2;
 
-/// Two layers' worth fits the caches of a PC.
+/// A list ends at about so many bytes of experts, so that two fit the caches of a PC.
 const LIST_BYTES: usize = 8 << 20;
 const LIST_PLACES: usize = 8;
 

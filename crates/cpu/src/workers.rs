@@ -1,4 +1,4 @@
-//! The processor's cores as one resource, for the CPU device and for cards that leave experts to them.
+//! The processor's cores as one resource, for the CPU device and for cards that leave experts and attention to them.
 
 use std::sync::{Arc, Mutex};
 

@@ -61,15 +61,15 @@ pub struct Desks {
     layers: Vec<Option<SparseLayer>>,
     /// Of one token in the widest layer.
     pub key_bytes: usize,
-    /// That a row chooses in any layer.
+    /// The most that a row chooses in a layer.
     most_keys: usize,
-    /// The step's pages, and for each row where its sequence's start and what it leaves to the cores.
+    /// The pages that the step leaves to the cores, and for each row where its own start among them.
     pages: Vec<PageId>,
     rows: Vec<(usize, Lending)>,
     /// As the start has measured them on experts, and how far off those are.
     costs: Option<KeyCosts>,
     slowness: Slowness,
-    /// Tokens that they have attended to, over all rows and layers.
+    /// Tokens that the cores have attended to, over all rows and layers.
     pub keys: u64,
 }
 

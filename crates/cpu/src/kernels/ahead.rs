@@ -20,7 +20,6 @@ pub struct Ahead {
     count: usize,
 }
 
-#[derive(Clone, Copy)]
 pub struct Fetcher<'a> {
     ahead: &'a Ahead,
     done: usize,
@@ -61,7 +60,8 @@ impl Fetcher<'_> {
         self.done += self.each_step;
     }
 
-    pub fn finish(self) {
+    /// Fetches the lines that are left.
+    pub fn finish(&self) {
         self.ahead.lines[..self.ahead.count].iter().skip(self.done / PARTS).for_each(|&line| prefetch(line));
     }
 }

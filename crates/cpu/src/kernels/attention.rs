@@ -1,5 +1,7 @@
 //! Flash attention: queries that share a KV head take in F16 keys and values a tile at a time.
 
+use std::array::from_fn;
+
 use super::ahead::{Ahead, Fetcher};
 use super::floats::{F16, TILE_INPUTS, load, tile};
 use super::vector::{GRAIN, lanes};
@@ -81,10 +83,11 @@ pub fn absorb<'a>(
             Some(_) => unpacked[2 * size * (2 * place + part)..][..2 * size].as_ptr(),
             None => rows[place][part][..2 * size].as_ptr(),
         };
-        let [keys, values] = [0, 1].map(|part| std::array::from_fn(|place| row(place.min(count - 1), part)));
+        let [keys, values] = [0, 1].map(|part| from_fn(|place| row(place.min(count - 1), part)));
         let visible = |query| visible(query).saturating_sub(first);
+        let tile = KeyTile { keys, values, count };
         // SAFETY: the rows were cut to `size` values, from slices that outlive the call.
-        unsafe { absorb_tile(level, &KeyTile { keys, values, count }, size, queries, states, &visible, &mut ahead) };
+        unsafe { absorb_tile(level, &tile, size, queries, states, &visible, &ahead) };
     }
 }
 
@@ -97,32 +100,32 @@ unsafe fn absorb_tile(
     queries: &[f32],
     states: &mut [f32],
     visible: &dyn Fn(usize) -> usize,
-    ahead: &mut Ahead,
+    next_tile: &Ahead,
 ) {
     assert!(size.is_multiple_of(GRAIN));
-    let (all, mut first) = (queries.len() / size, 0);
-    // Vectors of 16 lanes come with twice the registers.
-    let width = dispatch!(level, s => lanes(s));
-    let most = TILE_INPUTS * width / 8;
-    // For each group of queries, scores and values each take a step for every four vectors of the tile.
-    let fetcher = ahead.in_steps(all.div_ceil(most) * 2 * (TILE_KEYS * size / width / 4));
-    dispatch!(level, s => { let mut own = fetcher; let ahead = &mut own; while first < all {
-        let is_wide = lanes(s) == 16 && all - first >= 2 * TILE_INPUTS;
-        let few = if is_wide { 2 * TILE_INPUTS } else { TILE_INPUTS.min(all - first) };
-        let queries = &queries[first * size..][..few * size];
-        let states = &mut states[first * state_len(size)..][..few * state_len(size)];
-        let visible = |query| visible(first + query);
-        // SAFETY: passed on from the caller.
-        unsafe {
-            match few {
-                _ if is_wide => absorb_few::<_, 6>(s, keys, queries, states, std::array::from_fn(visible), ahead),
-                1 => absorb_few::<_, 1>(s, keys, queries, states, std::array::from_fn(visible), ahead),
-                2 => absorb_few::<_, 2>(s, keys, queries, states, std::array::from_fn(visible), ahead),
-                _ => absorb_few::<_, 3>(s, keys, queries, states, std::array::from_fn(visible), ahead),
+    dispatch!(level, s => {
+        // Vectors of 16 lanes come with twice the registers.
+        let (all, most, mut first) = (queries.len() / size, TILE_INPUTS * lanes(s) / 8, 0);
+        // For each group of queries, scores and values each take a step for every four vectors of the tile.
+        let ahead = &mut next_tile.in_steps(all.div_ceil(most) * 2 * (TILE_KEYS * size / lanes(s) / 4));
+        while first < all {
+            let few = if all - first >= most { most } else { TILE_INPUTS.min(all - first) };
+            let queries = &queries[first * size..][..few * size];
+            let states = &mut states[first * state_len(size)..][..few * state_len(size)];
+            let visible = |query| visible(first + query);
+            // SAFETY: passed on from the caller.
+            unsafe {
+                match few {
+                    1 => absorb_few::<_, 1>(s, keys, queries, states, from_fn(visible), ahead),
+                    2 => absorb_few::<_, 2>(s, keys, queries, states, from_fn(visible), ahead),
+                    6 if most == 6 => absorb_few::<_, 6>(s, keys, queries, states, from_fn(visible), ahead),
+                    _ => absorb_few::<_, 3>(s, keys, queries, states, from_fn(visible), ahead),
+                }
             }
+            first += few;
         }
-        first += few;
-    } own.finish() })
+        ahead.finish();
+    })
 }
 
 #[inline(always)]
@@ -136,7 +139,7 @@ unsafe fn absorb_few<S: Simd, const QUERIES: usize>(
 ) {
     let size = queries.len() / QUERIES;
     let count = visible.into_iter().fold(0, usize::max).min(keys.count);
-    let x: [*const f32; QUERIES] = std::array::from_fn(|query| queries[query * size..].as_ptr());
+    let x: [*const f32; QUERIES] = from_fn(|query| queries[query * size..].as_ptr());
     let mut weights = [[0.0; TILE_KEYS]; QUERIES];
     for (index, &four) in keys.keys.as_chunks().0[..count.div_ceil(4)].iter().enumerate() {
         // SAFETY: keys and queries have `size` values.
