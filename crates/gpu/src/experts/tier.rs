@@ -40,8 +40,8 @@ pub struct Tier {
     pub guesses: Guesses,
     /// The guesses' mean chance in the card's table of shares. It is 0 while steps make none.
     guess_chance: f64,
-    /// What each attention layer of this decode step reads over the link.
-    pub page_bytes: usize,
+    /// For how long each attention layer of this step reads pages over the link.
+    layer_page_seconds: f64,
     pub(super) streaming: Streaming,
     pub(super) costs: Vec<MissCosts>,
     pub(super) prompt_slowness: Slowness,
@@ -89,7 +89,7 @@ impl Tier {
             popularity,
             guesses,
             guess_chance: 0.0,
-            page_bytes: 0,
+            layer_page_seconds: 0.0,
             moved: Vec::with_capacity(2 * DECODE_ROWS * most_used * shapes.len()),
             costs: Vec::new(),
             prompt_slowness: Slowness::new(PROMPT_RUNS),
@@ -190,10 +190,15 @@ impl Tier {
             && self.store.pinned_bytes() > 0
     }
 
+    /// Before a decode step: each attention layer will read so many bytes of pages over the link.
+    pub fn expect_page_reads(&mut self, bytes: usize) {
+        self.layer_page_seconds =
+            self.largest_expert().map_or(0.0, |(costs, each)| costs.link_read * bytes as f64 / each as f64);
+    }
+
     /// For how long the attention of these layers has the link in this step.
     fn page_seconds(&self, layers: &[Layer]) -> f64 {
-        let bytes = self.page_bytes * layers.iter().filter(|it| matches!(it.mixer, Mixer::Attention(_))).count();
-        self.largest_expert().map_or(0.0, |(costs, each)| costs.link_read * bytes as f64 / each as f64)
+        self.layer_page_seconds * layers.iter().filter(|it| matches!(it.mixer, Mixer::Attention(_))).count() as f64
     }
 
     /// Its costs and its bytes.

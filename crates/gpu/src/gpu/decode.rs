@@ -52,7 +52,7 @@ impl Gpu {
         self.guesses = can_guess && moves_experts && !self.queue.stream.is_profiling();
         let page_bytes = if lacks_experts { self.page_bytes_over_link(step) } else { 0 };
         if let Some(tier) = &mut self.tier {
-            tier.page_bytes = page_bytes;
+            tier.expect_page_reads(page_bytes);
             if self.guesses {
                 tier.guesses.open(pass.rows);
             }
