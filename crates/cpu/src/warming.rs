@@ -246,4 +246,17 @@ mod tests {
             assert!(ready() == [0; 3] && !warming.advance(0) && !warming.expects(&experts[2]));
         }
     }
+
+    #[test]
+    fn a_list_is_cut_where_it_would_outgrow_the_caches() {
+        let formats = Formats { gate_up: Format::F32, ..Formats::PUBLISHED };
+        let model = Shape { layers: 1, feed_forward: 1024, ..Shape::SMALL_MOE }.build(formats, 1);
+        let FeedForward::Experts(layer) = &model.layers[0].ffn else { panic!("the shape has experts") };
+        let each = layer.expert_bytes();
+        assert!(3 * each < LIST_BYTES && LIST_BYTES <= 4 * each);
+        let (memory, warming) = (vec![0; 6 * each], Warming::new(Level::all_for_books()[0], 1).unwrap());
+        // SAFETY: no helper runs, so nothing reads the experts.
+        unsafe { warming.add_list(layer, &mut memory.chunks(each)) };
+        assert!(memory.chunks(each).map(|expert| warming.expects(expert)).eq([true, true, true, true, false, false]));
+    }
 }

@@ -3,9 +3,8 @@
 //! Each task takes three quarters of a thread's share of what is left of its phase. So the first are long, which reads
 //! RAM best, and all threads finish together however few the blocks are, and however unequal the cores.
 //!
-//! Where the helpers have fetched their own rows ahead, each has a queue of tasks for those.
+//! Where the helpers have made their own rows ready, each has a queue of tasks for those.
 
-use std::iter::repeat;
 use std::ops::Range;
 use std::sync::atomic::Ordering::AcqRel;
 use std::sync::atomic::{AtomicU8, AtomicUsize};
@@ -54,7 +53,7 @@ pub struct Task {
 
 #[derive(Default)]
 pub struct GluPlan {
-    /// Whether the helpers have fetched the next blocks' weights, or some of them.
+    /// Whether the helpers have made the next blocks' weights ready, or some of them.
     pub is_warm: bool,
     pub(super) batches: Vec<Batch>,
     pub(super) tasks: Vec<Task>,
@@ -153,20 +152,20 @@ impl GluPlan {
     fn cut_for_helpers(&mut self, phase: Phase, threads: usize) {
         for helper in 0..threads - 1 {
             let first = self.tasks.len();
-            for (is_rest, (number, batch)) in
-                [false, true].into_iter().flat_map(|it| repeat(it).zip((0..).zip(&self.batches)))
-            {
-                let own = own_rows(batch.height(phase), helper, threads - 1);
-                let middle = own.end.min(own.start + batch.height(phase) / threads);
-                let small = batch.height(phase).div_ceil(SMALL_PARTS);
-                let (rows, most_rows) =
-                    if is_rest { (middle..own.end, small) } else { (own.start..middle, usize::MAX) };
-                let parts = even_parts(rows, most_rows.min(LOCAL_FLOATS / DECODE_ROWS));
-                self.tasks.extend(parts.map(|rows| Task {
-                    phase,
-                    batch: number,
-                    rows: rows.start as u32..rows.end as u32,
-                }));
+            for is_rest in [false, true] {
+                for (number, batch) in (0..).zip(&self.batches) {
+                    let own = own_rows(batch.height(phase), helper, threads - 1);
+                    let middle = own.end.min(own.start + batch.height(phase) / threads);
+                    let small = batch.height(phase).div_ceil(SMALL_PARTS);
+                    let (rows, most_rows) =
+                        if is_rest { (middle..own.end, small) } else { (own.start..middle, usize::MAX) };
+                    let parts = even_parts(rows, most_rows.min(LOCAL_FLOATS / DECODE_ROWS));
+                    self.tasks.extend(parts.map(|rows| Task {
+                        phase,
+                        batch: number,
+                        rows: rows.start as u32..rows.end as u32,
+                    }));
+                }
             }
             self.queues[phase as usize].push(first..self.tasks.len());
         }
@@ -211,6 +210,7 @@ mod tests {
                 for task in plan.tasks.iter().rev().filter(|task| task.phase == Phase::Hidden) {
                     let (made, rows) = (&mut made[task.batch as usize], plan.completed_blocks(task));
                     made[task.rows()].fill(true);
+                    assert!(rows.start % BLOCK_VALUES == 0 && rows.end % BLOCK_VALUES == 0);
                     assert!(made[rows.clone()].iter().all(|&is_made| is_made), "{rows:?} on {threads} threads");
                     completed.extend(rows.map(|row| 640 * task.batch as usize + row));
                 }
