@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::{Health, KvType, PageId, Part, StateId, Step, Storage, TowerDevice};
+use crate::{Health, KvType, PageId, Part, Screening, StateId, Step, Storage, TowerDevice};
 
 /// One fused step over all rows. The number is the model's layer. `reference` gives the mathematics.
 ///
@@ -105,6 +105,11 @@ pub trait Device: Send {
     /// would give. `kept` counts them for every run, and at 0 the state stays as it was. No weights are read, and the
     /// residual stays as it is.
     fn commit(&mut self, step: &Step, kept: &[usize]) -> Result<()>;
+
+    /// Of the last `run`, if that had drafts and the device lacks experts.
+    fn screening(&self) -> Screening {
+        Screening::default()
+    }
 
     /// For each draw of the last `Op::Guess`, the probability of the draft layer's likeliest token at temperature 1.
     fn confidences(&mut self, out: &mut [f32]) -> Result<()>;

@@ -38,6 +38,34 @@ pub struct Step {
     pub saves: Vec<Save>,
     /// Once this is set, a device may give up a step that is no decode step, with `Error::Interrupted`.
     pub interrupt: Option<Arc<AtomicBool>>,
+    /// A device may drop a draft whose `Screening::miss_seconds` pass this. A draft is a tentative run's row after its first.
+    pub most_miss_seconds: Option<f32>,
+}
+
+/// The share of its layers in which a device counts the misses of drafts.
+pub const SCREENED_SHARE: f32 = 0.1;
+
+/// What a decode step with drafts has found in those layers.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Screening {
+    /// By row: what its missed experts would add to the whole step, apart from those that earlier rows miss too.
+    pub miss_seconds: [f32; DECODE_ROWS],
+    /// A bit for each row that got no experts from then on. Such rows end their runs, their results are finite but
+    /// wrong, and they must not be kept.
+    pub dropped: u32,
+}
+
+impl Screening {
+    /// How many of `rows`, which are one run's, were not dropped.
+    pub fn sound_rows(&self, rows: Range<usize>) -> usize {
+        rows.take_while(|&row| row >= DECODE_ROWS || self.dropped >> row & 1 == 0).count()
+    }
+
+    /// Of a step that has passed through both devices. Each keeps to the limit on its own.
+    pub fn join(self, other: Self) -> Self {
+        let miss_seconds = std::array::from_fn(|row| self.miss_seconds[row].max(other.miss_seconds[row]));
+        Self { miss_seconds, dropped: self.dropped | other.dropped }
+    }
 }
 
 /// A copy of a run's recurrent state as it is after one of its rows. It cuts the mixers' work there, but not the span.
@@ -140,6 +168,7 @@ impl Step {
         self.upcoming.clear();
         self.saves.clear();
         self.interrupt = None;
+        self.most_miss_seconds = None;
     }
 
     /// Adds a run of `tokens[range]`. `tokens` and `pages` are the sequence's own, from its start.

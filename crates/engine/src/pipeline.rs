@@ -6,8 +6,8 @@ mod flow;
 use std::ops::Range;
 
 use esker_device::{
-    Counters, DECODE_ROWS, Device, Input, KernelTime, Op, PageId, Part, Result, StateId, Step, Storage, TowerDevice,
-    drafting, forward,
+    Counters, DECODE_ROWS, Device, Input, KernelTime, Op, PageId, Part, Result, Screening, StateId, Step, Storage,
+    TowerDevice, drafting, forward,
 };
 use esker_model::Model;
 
@@ -114,6 +114,11 @@ impl Pipeline {
         self.first_row = 0;
         self.handed_over.resize(if self.has_several_stages() { step.rows.len() * self.residual_width } else { 0 }, 0.0);
         run_stages(&mut self.devices, &self.ops, step, false, &mut self.handed_over, tokens)
+    }
+
+    /// Of the last `run`.
+    pub fn screening(&self) -> Screening {
+        self.devices.iter().map(|device| device.screening()).fold(Screening::default(), Screening::join)
     }
 
     /// Settles the last step's tentative runs.

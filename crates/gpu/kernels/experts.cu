@@ -5,6 +5,7 @@
 #include "jobs.cuh"
 #include "landing.cuh"
 #include "routing.cuh"
+#include "screening.cuh"
 #include "streams.cuh"
 
 // In RAM that both sides see. The card posts a ticket last, and the host answers with the same ticket last.
@@ -33,9 +34,12 @@ struct ChooseParameters {
     const float* next_logits;
     const u32* landed;     // for each place, the last promise's number
     u64 landing;           // the first place
+    const Screen* screen;
     u32 logits_stride, rows, layer, job_tokens;
     float epsilon;
     u32 place_bytes;
+    ScreenRole screen_role;
+    u32 padding;
 };
 
 // Tells the cores which experts to run, and gives them the normed rows that have a bit in `wanted`. The whole block calls this.
@@ -87,7 +91,7 @@ struct Seat {
 // The routing of a decode step, in one block.
 extern "C" __global__ void __launch_bounds__(256) choose(const ChooseParameters p) {
     __shared__ u64 table[EXPERTS];
-    __shared__ u32 rows_of[EXPERTS], chosen[256], by_warp[2][8], core_rows;
+    __shared__ u32 rows_of[EXPERTS], chosen[256], by_warp[2][8], core_rows, row_misses[16], dropped;
     __shared__ Seat seats[EXPERTS];
     __shared__ Vacancies vacancies;
     __shared__ Promises promises;
@@ -97,13 +101,20 @@ extern "C" __global__ void __launch_bounds__(256) choose(const ChooseParameters 
     const Promise own_promise = Promises::own(p.board);
     for (u32 e = use; e < EXPERTS; e += 256) table[e] = __ldcg(p.table + e), rows_of[e] = 0;
     for (u32 i = use; i <= uses; i += 256) link_share[i] = p.link_share[i];
-    if (use == 0) core_rows = 0;
+    if (use < 32) {
+        // The layer before has chosen long ago.
+        const u32 so_far = p.screen_role > SCREEN_STARTS && use < p.rows ? __ldcg(p.handshake->row_misses + use) : 0;
+        const u32 rows = p.screen_role == SCREEN_DROPS ? dropped_rows(*p.screen, so_far) : 0;
+        if (use < 16) row_misses[use] = so_far;
+        if (use == 0) core_rows = 0, dropped = rows;
+    }
     __syncthreads();
     await_earlier_kernels();
 
     for (u32 item = use / 32; item < (p.next_board ? 2 : 1) * p.rows; item += 8) {
         const bool is_guess = item >= p.rows;
         const u32 row = is_guess ? item - p.rows : item;
+        if (dropped >> row & 1) continue;
         const u32 count = is_guess ? GUESSED : USED;
         const Pick pick = pick_experts((is_guess ? p.next_logits : p.logits) + row * p.logits_stride, count);
         if (pick.rank >= count) continue;
@@ -117,12 +128,15 @@ extern "C" __global__ void __launch_bounds__(256) choose(const ChooseParameters 
     }
     __syncthreads();
 
-    const bool active = use < uses;
+    const bool active = use < uses && !(dropped >> use / USED & 1);
+    const bool is_counted = p.screen_role == SCREEN_STARTS || p.screen_role == SCREEN_COUNTS;
     const u32 expert = active ? chosen[use] : 0, total = __popc(rows_of[expert]);
     const u32 earlier = __popc(rows_of[expert] & ((1u << min(use / USED, 16u)) - 1));
     const u64 entry = table[expert];
     const bool leads = active && earlier == 0, leads_miss = leads && (entry & IN_RAM);
+    if (is_counted && leads_miss) atomicAdd(&row_misses[use / USED], 1u);
     const u32 misses = __syncthreads_count(leads_miss);
+    if (is_counted && use < p.rows) p.handshake->row_misses[use] = row_misses[use];
 
     Seat seat = {(u8)use, 0, false};
     u32 listed = uses, heavy = 0, core_uses = 0, over_link = 0, on_their_way = 0, promised_place = LANDING_PLACES;
@@ -160,11 +174,14 @@ extern "C" __global__ void __launch_bounds__(256) choose(const ChooseParameters 
     if (p.next_board && use == 0) *(volatile u32*)&p.next_board->report = board_report(on_their_way, over_link, core_uses);
 
     Job* own_job = nullptr;
+    if (use < uses) {
+        p.jobs[use].listed = listed, p.jobs[use].heavy = heavy;
+        if (use >= listed) p.jobs[use].count = 0;
+        if (!active) p.on_cores[use] = 0, p.weights[use] = 0;
+    }
     if (active) {
         const u32 place = seat.first_place + earlier, within = earlier % p.job_tokens;
         p.on_cores[use] = seat.is_for_cores ? 1 + place : 0;
-        p.jobs[use].listed = listed, p.jobs[use].heavy = heavy;
-        if (use >= listed) p.jobs[use].count = 0;
         if (seat.is_for_cores) {
             p.mailbox->experts[place] = expert, p.mailbox->rows[place] = use / USED;
         } else {
@@ -307,7 +324,11 @@ extern "C" __global__ void __launch_bounds__(128) combine(const CombineParameter
         scales[stream] = STREAMS > 1 ? p.scale * p.stream_weights[row * MOST_STREAMS + stream] : p.scale;
     }
 #pragma unroll
-    for (int rank = 0; rank < USED; rank++) outputs[rank] = *(const Floats4*)(sources[rank] + col);
+    for (int rank = 0; rank < USED; rank++) {
+        // A dropped row's outputs hold anything.
+        outputs[rank] = {};
+        if (weights[rank] != 0) outputs[rank] = *(const Floats4*)(sources[rank] + col);
+    }
     Floats4 shared = p.shared_output ? *(const Floats4*)(p.shared_output + (u64)row * WIDTH + col) : Floats4{};
     float shared_weight = p.shared_output ? sigmoid(p.shared_logit[(u64)row * p.shared_logit_stride]) : 0;
 #pragma unroll

@@ -12,13 +12,15 @@ use crate::entry::Entry;
 use crate::inbox::Inbox;
 use crate::rows::CardRow;
 use crate::scratch::Scratch;
+use crate::screening::Screen;
 use crate::sequences::Sequences;
 
 /// The most changes to the expert table that travel with a step.
 pub const MOST_UPDATES: usize = 1024;
 
-/// The tables start with the rows that are drawn from. The row table and the pages' addresses follow.
+/// The tables start with the rows that are drawn from, and the screen. The row table and the pages' addresses follow.
 const DRAWN_BYTES: usize = 4 * DECODE_ROWS;
+const HEAD_BYTES: usize = DRAWN_BYTES + size_of::<Screen>();
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
@@ -39,6 +41,7 @@ pub struct Handshake {
     pub overdue: u32,
     watched: u32,
     answered: u32,
+    pub row_misses: [u32; DECODE_ROWS],
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -116,7 +119,7 @@ impl Exchange {
         let context = stream.context();
         let pages = DECODE_ROWS * capacity.context.div_ceil(PAGE_TOKENS);
         // `receive` reads the first 4 KiB unasked.
-        let table_bytes = (DRAWN_BYTES + capacity.span * size_of::<CardRow>() + 16 * pages).next_multiple_of(4096);
+        let table_bytes = (HEAD_BYTES + capacity.span * size_of::<CardRow>() + 16 * pages).next_multiple_of(4096);
         let report_bytes = size_of::<Handshake>() + 4 * DECODE_ROWS * uses_per_row;
         let report = DeviceBuffer::new(context, report_bytes)?;
         stream.memset(report.address(), 0, report_bytes)?;
@@ -137,7 +140,16 @@ impl Exchange {
     }
 
     pub fn row_table(&self) -> u64 {
+        self.tables.address() + HEAD_BYTES as u64
+    }
+
+    pub fn screen_address(&self) -> u64 {
         self.tables.address() + DRAWN_BYTES as u64
+    }
+
+    /// For the step that is described next.
+    pub fn set_screen(&mut self, screen: &Screen) {
+        self.host_tables.as_mut_slice()[DRAWN_BYTES..HEAD_BYTES].copy_from_slice(bytemuck::bytes_of(screen));
     }
 
     pub fn handshake_address(&self) -> u64 {
@@ -153,7 +165,7 @@ impl Exchange {
     pub fn describe(&mut self, step: &Step, sequences: &Sequences, desks: Option<&Desks>, updates: &[TableUpdate]) {
         let row_bytes = step.rows.len() * size_of::<CardRow>();
         let page_table = self.row_table() + row_bytes as u64;
-        let (drawn, rest) = self.host_tables.as_mut_slice::<u8>().split_at_mut(DRAWN_BYTES);
+        let (drawn, rest) = self.host_tables.as_mut_slice::<u8>().split_at_mut(HEAD_BYTES);
         let (rows, pages) = rest.split_at_mut(row_bytes);
         for (to, draw) in bytemuck::cast_slice_mut::<u8, u32>(drawn).iter_mut().zip(&step.draws) {
             *to = draw.row as u32;
@@ -178,7 +190,7 @@ impl Exchange {
             }
         }
         self.updates.as_mut_slice()[..updates.len()].copy_from_slice(updates);
-        let table_words = (DRAWN_BYTES + row_bytes + 8 * used).next_multiple_of(16) as u32 / 4;
+        let table_words = (HEAD_BYTES + row_bytes + 8 * used).next_multiple_of(16) as u32 / 4;
         self.inbox.open_step(table_words, updates.len() as u32);
     }
 

@@ -19,6 +19,7 @@ mod regrouping;
 pub mod rows;
 pub mod sampling;
 mod scratch;
+mod screening;
 pub mod self_test;
 mod sequences;
 mod slow_reads;

@@ -129,6 +129,7 @@ fn cut(step: &Step, span: usize) -> Vec<Step> {
             adjustments: step.adjustments.clone(),
             masks: step.masks.clone(),
             interrupt: step.interrupt.clone(),
+            most_miss_seconds: None,
         }
     };
     (0..count).map(part).collect()

@@ -124,7 +124,7 @@ impl Reply {
     }
 
     /// Takes what the step's draws from `rows` picked, as far as the drafts stand and the reply goes on. Returns how many
-    /// draws that was, and leaves their outcomes in `drawn`.
+    /// draws that was, and leaves their outcomes in `drawn`. That lacks the draws after drafts that were dropped.
     pub fn settle(
         &mut self,
         drawn: &mut [u32],
@@ -136,6 +136,7 @@ impl Reply {
         let first = self.tokens.len() - drafts;
         drawn.iter_mut().enumerate().for_each(|(index, token)| *token = self.outcome_of(index, *token));
         let standing = self.tokens[first..].iter().zip(&*drawn).take_while(|(draft, token)| draft == token).count();
+        let standing = standing.min(drawn.len() - 1);
         self.retract(standing);
         self.window.clear();
         let mut taken = 0;

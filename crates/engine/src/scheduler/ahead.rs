@@ -1,6 +1,6 @@
 //! A lone reply's step in which the front stages run ahead.
 
-use esker_device::{Result, Step};
+use esker_device::{Result, Screening, Step};
 
 use super::Scheduler;
 use crate::sequence::Sequence;
@@ -39,7 +39,7 @@ impl Scheduler {
         let mut drawn = [0];
         self.push_run(0, self.running[0].reply.tokens.len());
         self.pipeline.run_back(&self.step, guess.is_some(), &mut drawn)?;
-        self.hand_out(&mut drawn)?;
+        self.hand_out(&mut drawn, &Screening::default())?;
         self.speculator.record_run(0, &drawn);
         self.has_guessed_right = guess == Some(drawn[0]);
         self.running[0].reply.count_drafts(guess.is_some().into(), self.has_guessed_right.into());

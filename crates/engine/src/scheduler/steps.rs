@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use esker_device::{DECODE_ROWS, Error, Result, Save};
+use esker_device::{DECODE_ROWS, Error, Result, Save, Screening};
 
 use super::Scheduler;
 use crate::sequence::Sequence;
@@ -48,7 +48,7 @@ impl Scheduler {
             return Ok(());
         }
         ran?;
-        self.hand_out(&mut drawn)?;
+        self.hand_out(&mut drawn, &Screening::default())?;
         self.save_at_ends()
     }
 
@@ -82,10 +82,11 @@ impl Scheduler {
             self.push_run(self.members[run], self.running[self.members[run]].reply.tokens.len());
         }
 
+        self.step.most_miss_seconds = self.speculator.most_miss_seconds();
         let (mut drawn, began) = ([0; DECODE_ROWS], Instant::now());
         self.pipeline.run(&self.step, &mut drawn[..self.step.draws.len()])?;
-        let mut time = began.elapsed();
-        let taken = self.hand_out(&mut drawn)?;
+        let (mut time, screening) = (began.elapsed(), self.pipeline.screening());
+        let taken = self.hand_out(&mut drawn, &screening)?;
         if self.step.runs.iter().any(|run| run.is_tentative) {
             let began = Instant::now();
             self.pipeline.commit(&self.step, &taken[..self.members.len()])?;
@@ -94,7 +95,9 @@ impl Scheduler {
         self.speculator.record_step(self.step.rows.len(), time);
         for (number, run) in self.step.runs.iter().enumerate() {
             let first = self.step.draws.partition_point(|draw| draw.row < run.rows.start);
-            self.speculator.record_run(number, &drawn[first..][..taken[number]]);
+            let drawn = &drawn[first..][..taken[number]];
+            self.speculator.record_screening(number, drawn, run.rows.clone(), &screening);
+            self.speculator.record_run(number, drawn);
         }
         self.save_at_ends()
     }
@@ -160,13 +163,15 @@ impl Scheduler {
     }
 
     /// Gives each member what was drawn for it. Returns how many of its draws each has taken.
-    pub(super) fn hand_out(&mut self, mut drawn: &mut [u32]) -> Result<[usize; DECODE_ROWS]> {
+    pub(super) fn hand_out(&mut self, mut drawn: &mut [u32], screening: &Screening) -> Result<[usize; DECODE_ROWS]> {
         let mut all_taken = [0; DECODE_ROWS];
         for ((run, &index), taken) in self.step.runs.iter().zip(&self.members).zip(&mut all_taken) {
             let Sequence { reply, holding, .. } = &mut self.running[index];
             let draws = self.step.draws.iter().filter(|draw| run.rows.contains(&draw.row)).count();
             if let Some(own) = drawn.split_off_mut(..draws).filter(|_| draws > 0) {
-                *taken = reply.settle(own, run.rows.end - draws..run.rows.end, &mut self.pipeline, &mut self.logits)?;
+                let rows = run.rows.end - draws..run.rows.end;
+                let sound = &mut own[..screening.sound_rows(rows.clone())];
+                *taken = reply.settle(sound, rows, &mut self.pipeline, &mut self.logits)?;
             }
             holding.fed = run.start + run.rows.len() - (draws - *taken);
             reply.pictures.release(holding.fed);

@@ -4,13 +4,16 @@ mod acceptance;
 mod costs;
 mod lookup;
 mod policy;
+mod screen;
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use acceptance::Kind;
-use esker_device::{DECODE_ROWS, Draw, PAGE_TOKENS, Result, Step};
+use esker_device::{DECODE_ROWS, Draw, PAGE_TOKENS, Result, Screening, Step};
 pub(crate) use lookup::Lookup;
 use policy::{Policy, Window};
+use screen::Screen;
 
 use crate::pictures::is_mark;
 use crate::sequence::Sequence;
@@ -18,13 +21,15 @@ use crate::{MAX_DRAFTS, Pipeline, Speculation};
 
 pub(crate) struct Speculator {
     policy: Policy,
+    screen: Screen,
     /// The first belong to the runs of the step in progress.
     windows: Vec<Window>,
 }
 
 impl Speculator {
     pub fn new(speculation: Speculation) -> Self {
-        Self { policy: Policy::new(speculation), windows: (0..DECODE_ROWS).map(|_| Window::new()).collect() }
+        let windows = (0..DECODE_ROWS).map(|_| Window::new()).collect();
+        Self { policy: Policy::new(speculation), screen: Screen::new(), windows }
     }
 
     pub fn most_drafts(&self) -> usize {
@@ -72,6 +77,22 @@ impl Speculator {
         Ok(windows[0].drafts.first().map(|draft| draft.token))
     }
 
+    /// For `Step::most_miss_seconds`. Drafts of a fixed number are all run to the end.
+    pub fn most_miss_seconds(&self) -> Option<f32> {
+        let plain = self.policy.costs.step(1).filter(|_| self.policy.speculation.drafts.is_none())?;
+        self.screen.limit(plain as f32)
+    }
+
+    /// Precedes `record_run`. The run had these `rows` of the step.
+    pub fn record_screening(&mut self, run: usize, drawn: &[u32], rows: Range<usize>, screening: &Screening) {
+        let (window, sound) = (&mut self.windows[run], screening.sound_rows(rows.clone()));
+        let right = window.drafts.iter().zip(drawn).take_while(|&(draft, &token)| draft.token == token).count();
+        window.dropped = (sound < rows.len()).then(|| sound - 1);
+        // Nothing is known of the drafts after a right one that was dropped, or that ended the reply.
+        let judged = if right == drawn.len() { rows.len().min(1 + right) } else { rows.len() };
+        self.screen.record(&screening.miss_seconds[rows][..judged], right);
+    }
+
     /// What the model drew for run number `run`, as far as its drafts stood.
     pub fn record_run(&mut self, run: usize, drawn: &[u32]) {
         self.policy.record(&self.windows[run], drawn);
@@ -89,7 +110,7 @@ fn room_for_drafts(Sequence { reply, holding, .. }: &Sequence) -> usize {
 /// Fills the window from the context, or leaves it to the draft layer if that is likelier to be right.
 fn open(window: &mut Window, Sequence { reply, .. }: &mut Sequence, policy: &Policy, has_layer: bool) {
     window.drafts.clear();
-    (window.is_open, window.unused) = (has_layer && window.most > 0, None);
+    (window.is_open, window.unused, window.dropped) = (has_layer && window.most > 0, None, None);
     let found = (window.most > 0).then(|| reply.lookup.find(&reply.tokens)).flatten();
     let Some(found) = found.filter(|found| !is_mark(reply.tokens[found.end])) else { return };
     for index in 0..window.most {

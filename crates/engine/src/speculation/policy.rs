@@ -35,11 +35,14 @@ pub(super) struct Window {
     pub is_open: bool,
     /// A first draft that was passed over. The token that is drawn judges it all the same.
     pub unused: Option<Draft>,
+    /// The first draft that a device dropped. It gains nothing, even if it was right.
+    pub dropped: Option<usize>,
 }
 
 impl Window {
     pub fn new() -> Self {
-        Self { sequence: 0, drafts: Vec::with_capacity(MAX_DRAFTS), most: 0, is_open: false, unused: None }
+        let drafts = Vec::with_capacity(MAX_DRAFTS);
+        Self { sequence: 0, drafts, most: 0, is_open: false, unused: None, dropped: None }
     }
 
     pub fn push(&mut self, token: u32, kind: Kind, acceptance: &Acceptance) {
@@ -187,8 +190,8 @@ impl Policy {
         if let Some((draft, &token)) = window.unused.zip(drawn.first()) {
             self.acceptance.record(draft.kind, draft.token == token);
         }
-        for (draft, &token) in window.drafts.iter().zip(drawn) {
-            self.acceptance.record(draft.kind, draft.token == token);
+        for (index, (draft, &token)) in window.drafts.iter().zip(drawn).enumerate() {
+            self.acceptance.record(draft.kind, draft.token == token && window.dropped != Some(index));
         }
         // A draft that stands where none seemed worth making is news, so the next step looks again.
         let stands = window.drafts.first().is_some_and(|draft| drawn.first() == Some(&draft.token));

@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use esker_device::conformance::{Formats, Shape};
 use esker_device::{
-    Counters, DECODE_ROWS, Device, Error, Input, Op, PAGE_TOKENS, PageId, Part, Result, Row, StateId, Step, Storage,
-    TowerDevice,
+    Counters, DECODE_ROWS, Device, Error, Input, Op, PAGE_TOKENS, PageId, Part, Result, Row, Screening, StateId, Step,
+    Storage, TowerDevice,
 };
 use esker_engine::{Engine, Options, Pipeline, Settings, Speculation, Stage};
 use esker_quant::{Format, Random};
@@ -27,6 +27,9 @@ pub struct Log {
     pub is_stuck: bool,
     pub highest_page: u32,
     pub parts_written: usize,
+    /// When not `None`, wrong drafts miss more experts than most right ones, and these count the wrong and the right
+    /// ones that were dropped.
+    pub dropped: Option<[usize; 2]>,
 }
 
 pub struct Rig {
@@ -62,6 +65,7 @@ impl Rig {
             states: vec![[0; 2]; settings.states()],
             after: [0; DECODE_ROWS],
             confidences: [0.0; DECODE_ROWS],
+            screening: Screening::default(),
             awaits_commit: false,
             span: settings.span.max(DECODE_ROWS),
             is_recurrent,
@@ -128,6 +132,7 @@ struct Ledger {
     /// The hash after each row of a tentative run.
     after: [u64; DECODE_ROWS],
     confidences: [f32; DECODE_ROWS],
+    screening: Screening,
     awaits_commit: bool,
     span: usize,
     is_recurrent: bool,
@@ -161,6 +166,7 @@ impl Device for Ledger {
         assert!(step.rows.len() > DECODE_ROWS || step.saves.is_empty());
         let mut named = step.adjustments.iter().map(|it| it.token).chain(step.upcoming.iter().copied());
         assert!(named.all(|token| (token as usize) < VOCABULARY));
+        self.screening = Screening::default();
         if let Op::Join { chained } = ops[0] {
             self.guess(step, chained, tokens);
             return Ok(());
@@ -175,7 +181,19 @@ impl Device for Ledger {
             let agrees = run.start == 0 || self.states[run.state.0 as usize][0] == hash;
             assert!(!self.is_recurrent || agrees, "the state and the pages tell different stories");
             for (index, row) in (run.start..).zip(run.rows.clone()) {
-                let stamp = stamp_of(step, row, index);
+                let mut stamp = stamp_of(step, row, index);
+                if let Some(dropped) = log.dropped.as_mut().filter(|_| run.is_tentative && index > run.start) {
+                    let is_right = stamp == token_for(hash);
+                    let seconds = if is_right && (hash >> 40) % 8 > 0 { 0.0 } else { 1.0 };
+                    self.screening.miss_seconds[row] = seconds;
+                    if step.most_miss_seconds.is_some_and(|most| seconds > most)
+                        || self.screening.dropped >> (row - 1) & 1 == 1
+                    {
+                        self.screening.dropped |= 1 << row;
+                        dropped[usize::from(is_right)] += 1;
+                        stamp = !stamp;
+                    }
+                }
                 self.pages[page(index)][index % PAGE_TOKENS] = stamp;
                 hash = chain(hash, [stamp]);
                 *if run.is_tentative { &mut self.after[row] } else { &mut self.states[run.state.0 as usize][0] } = hash;
@@ -208,6 +226,10 @@ impl Device for Ledger {
         }
         self.awaits_commit = false;
         Ok(())
+    }
+
+    fn screening(&self) -> Screening {
+        self.screening
     }
 
     fn confidences(&mut self, out: &mut [f32]) -> Result<()> {

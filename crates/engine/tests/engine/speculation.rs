@@ -49,6 +49,23 @@ fn guesses_that_the_layer_is_unsure_of_are_dropped() {
 }
 
 #[test]
+fn drafts_that_a_card_drops_change_no_reply_even_if_they_were_right() {
+    let settings = Settings { parallel: 4, ..Settings::new(2048, 64) };
+    let rig = Rig::with(settings, &options(None, 0.0), true, Some(7));
+    rig.log().dropped = Some([0; 2]);
+    let mut seed = 0;
+    while rig.log().dropped.unwrap().iter().any(|&count| count < 20) {
+        let texts = Vec::from_iter((0..=seed % 3).map(|user| prompt(10 * seed + user, 40)));
+        let replies = Vec::from_iter(texts.iter().map(|text| submit(&rig.engine, Request::new(text.clone(), 300))));
+        for (text, reply) in texts.iter().zip(replies) {
+            assert_eq!(reply.wait().unwrap().0, expected(text, 300));
+        }
+        seed += 1;
+        assert!(seed < 200, "{:?}", rig.log().dropped);
+    }
+}
+
+#[test]
 fn a_stop_string_or_token_within_the_drafts_ends_the_reply_there() {
     // After the first token come a, EN, D, b and c. The sink finds END when it is sent D, the last token allowed.
     let (rig, text) = (drafting(5, 0.0, 10), prompt(1, 40));

@@ -10,6 +10,7 @@ use super::{Landing, Reader};
 use crate::catalog::{Catalog, Constant, Place, Queue, Start, Weights};
 use crate::products::{Batches, DecodeProduct, Job, Jobs, MOST_PARTS, Operands, Preparation, Source, Tiles};
 use crate::scratch::{Extent, Pass, Rows, Scratch};
+use crate::screening::ScreenRole;
 use crate::slow_reads::SlowReads;
 
 /// The addresses through which a layer's kernels reach its experts and the cores.
@@ -29,6 +30,8 @@ pub struct Wiring {
     /// This layer's, if an earlier one guesses at it, and that of the one at which this one guesses. Else null.
     pub boards: [u64; 2],
     pub landing: Landing,
+    pub screen: u64,
+    pub screen_role: ScreenRole,
     pub slow_reads: Option<SlowReads>,
 }
 
@@ -210,12 +213,15 @@ impl ExpertBlock {
             next_logits: next_logits.address,
             landed: wiring.landing.flag(wiring.layer, 0),
             landing: wiring.landing.place(wiring.layer, 0),
+            screen: wiring.screen,
             logits_stride: logits.stride as u32,
             rows: pass.rows as u32,
             layer: wiring.layer as u32,
             job_tokens: if pass.rows == 1 { 1 } else { self.job_tokens as u32 },
             epsilon: self.reader.source.epsilon(),
             place_bytes: wiring.landing.place_bytes as u32,
+            screen_role: wiring.screen_role as u32,
+            padding: 0,
         };
         queue.launch(self.kernels.choose, [1, 1], 256, Start::Early, &parameters)?;
         self.run_jobs(queue, pass, wiring)

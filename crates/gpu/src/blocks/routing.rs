@@ -48,12 +48,15 @@ pub struct ChooseParameters {
     pub next_logits: u64,
     pub landed: u64,
     pub landing: u64,
+    pub screen: u64,
     pub logits_stride: u32,
     pub rows: u32,
     pub layer: u32,
     pub job_tokens: u32,
     pub epsilon: f32,
     pub place_bytes: u32,
+    pub screen_role: u32,
+    pub padding: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]

@@ -177,6 +177,13 @@ impl Tier {
         crowded(self.costs[layer].with(self.decode_slowness[1]), chance)
     }
 
+    /// What a miss adds to a layer that has many.
+    pub fn miss_seconds(&self) -> Option<f64> {
+        const MANY: usize = 8;
+        let costs = self.largest_expert()?.0.with(self.decode_slowness[1]);
+        Some(costs.decode_seconds(MANY, costs.decode_link_share(MANY)) / MANY as f64)
+    }
+
     /// For keys of so many bytes.
     pub fn key_costs(&self, key_bytes: usize) -> Option<KeyCosts> {
         let (costs, bytes) = self.largest_expert()?;

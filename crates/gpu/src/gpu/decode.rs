@@ -6,7 +6,9 @@ use super::{Gpu, draws_every_row, expert_block, misplaced};
 use crate::driver::Graph;
 use crate::entry::Entry;
 use crate::exchange::{Exchange, Handshake};
+use crate::experts::Tier;
 use crate::scratch::Pass;
+use crate::screening::{Screen, ScreenRole};
 
 /// Graphs take memory on the card, so only those of 28 kinds of step are kept. An n-gram layer cuts each in two.
 pub fn most_recordings(has_ngram: bool) -> usize {
@@ -57,6 +59,8 @@ impl Gpu {
                 tier.guesses.open(pass.rows);
             }
         }
+        let screen = self.screen(step, ops);
+        self.exchange.set_screen(&screen);
         self.describe(step)?;
         self.exchange.enter(&Entry { model: &self.model, step, input });
         self.last = pass;
@@ -71,6 +75,7 @@ impl Gpu {
         }
         self.serve(Exchange::is_routed)?;
         // The card is now at the output head or done, and waits for nothing that the host does.
+        self.screening = screen.outcome(&self.exchange.handshake().row_misses);
         let uses = self.note_routing(ops, pass.rows)?;
         if let Some(tier) = &mut self.tier {
             if std::mem::take(&mut self.guesses) {
@@ -86,6 +91,16 @@ impl Gpu {
         self.count_uses(uses, moves_experts);
         self.cutting.count_step();
         Ok(())
+    }
+
+    /// Screens no row unless the step runs all of the trunk's experts that are this card's, and those can miss.
+    fn screen(&self, step: &Step, ops: &[Op]) -> Screen {
+        let Some(seconds) = self.tier.as_ref().filter(|_| step.rows.len() > 1).and_then(Tier::miss_seconds) else {
+            return Screen::default();
+        };
+        let layers = self.expert_layers().count();
+        let own = |op: &&Op| matches!(op, Op::Experts(layer) if *layer < self.model.trunk_layers());
+        if ops.iter().filter(own).count() == layers { Screen::new(step, layers, seconds) } else { Screen::default() }
     }
 
     /// Runs the ops before the n-gram layer while the disk fetches its rows. No kernel may wait for a disk.
@@ -199,11 +214,14 @@ impl Gpu {
             let Op::Experts(layer) = op else { continue };
             let layer = layer - self.blocks.range.start;
             let (used, first) = (expert_block(&self.blocks, layer)?.used, rows * self.uses_before[layer]);
-            all += (rows * used) as u64;
+            let dropped = self.screening.dropped;
+            let has_run = dropped == 0 || self.screen_role(layer) != ScreenRole::Drops;
+            all += (used * (rows - if has_run { 0 } else { dropped.count_ones() as usize })) as u64;
             self.last_routing = self.exchange.routing_address() + 4 * first as u64;
             if let Some(tier) = &mut self.tier {
                 let routing = &self.exchange.routing()[first..][..rows * used];
-                routing.chunks_exact(used).for_each(|experts| tier.popularity.observe_token(layer, experts));
+                let sound = routing.chunks_exact(used).enumerate().filter(|(row, _)| dropped >> row & 1 == 0);
+                sound.for_each(|(_, experts)| tier.popularity.observe_token(layer, experts));
                 tier.guesses.judge(layer, routing);
             }
         }

@@ -25,7 +25,7 @@ use std::time::{Duration, Instant};
 
 use esker_device::{
     Capacity, Cores, Counters, DECODE_ROWS, Device, Error, Health, Input, KernelTime, NgramTable, Op, PageId, Part,
-    Result, StateId, Step, Storage, TowerDevice,
+    Result, Screening, StateId, Step, Storage, TowerDevice,
 };
 use esker_model::Model;
 use esker_plan::guesses::DISTANCE;
@@ -42,6 +42,7 @@ use crate::experts::{Cache, Guesses, Tier, Vacancies};
 use crate::link::{Link, flush};
 use crate::sampling::Sampler;
 use crate::scratch::{Pass, Scratch};
+use crate::screening::ScreenRole;
 use crate::sequences::Sequences;
 use crate::slow_reads::SlowReads;
 
@@ -78,6 +79,7 @@ pub struct Gpu {
     mailbox: [u64; 5],
     /// Whether the decode step under way guesses at experts.
     guesses: bool,
+    screening: Screening,
     recordings: Vec<decode::Recording>,
     cutting: faults::Cutting,
     decode_scratch: Scratch,
@@ -155,11 +157,23 @@ impl Gpu {
             core_outputs,
             boards: [layer, layer + DISTANCE].map(board),
             landing: self.landing(),
+            screen: self.exchange.screen_address(),
+            screen_role: if keeps && rows > 1 { self.screen_role(layer) } else { ScreenRole::None },
             slow_reads: self
                 .ballast_kernel
                 .zip(self.queue.stream.context().ballast())
                 .map(|(kernel, ballast)| SlowReads::new(kernel, ballast, self.cache.shapes[layer].bytes_each)),
         }
+    }
+
+    fn screen_role(&self, layer: usize) -> ScreenRole {
+        ScreenRole::new(self.expert_layers().take_while(|&own| own < layer).count(), self.expert_layers().count())
+    }
+
+    /// Of the trunk.
+    fn expert_layers(&self) -> impl Iterator<Item = usize> {
+        let trunk = self.model.trunk_layers().saturating_sub(self.blocks.range.start);
+        (0..self.blocks.layers.len().min(trunk)).filter(|&layer| self.cache.shapes[layer].count > 0)
     }
 
     /// The layer's block, if it can guess at the experts of a later one on this card.
@@ -217,6 +231,7 @@ impl Gpu {
     }
 
     fn run_step(&mut self, step: &Step, input: Input<'_>, ops: &[Op], tokens: &mut [u32]) -> Result<()> {
+        self.screening = Screening::default();
         self.follow_budget()?;
         // The table may still be reading ahead from its disk.
         self.health.pause();
@@ -322,6 +337,10 @@ impl Device for Gpu {
 
     fn commit(&mut self, step: &Step, kept: &[usize]) -> Result<()> {
         self.guarded(|gpu| gpu.commit_runs(step, kept))
+    }
+
+    fn screening(&self) -> Screening {
+        self.screening
     }
 
     fn confidences(&mut self, out: &mut [f32]) -> Result<()> {

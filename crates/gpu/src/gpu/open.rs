@@ -202,6 +202,7 @@ impl Gpu {
             desks: None,
             mailbox: [0; 5],
             guesses: false,
+            screening: Default::default(),
             handover: Handover::default(),
             cutting: Cutting::default(),
             head_scratch: head_sizes.at(head_start),

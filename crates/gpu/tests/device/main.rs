@@ -10,6 +10,7 @@ mod mixer;
 mod peer;
 mod pressure;
 mod rewinding;
+mod screening;
 mod self_test;
 mod sketch;
 mod streams;
