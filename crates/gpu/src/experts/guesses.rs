@@ -149,6 +149,11 @@ impl Guesses {
         self.sent.fill(Sent::default());
     }
 
+    /// Follows a step: the experts that it has had copied.
+    pub fn take_copies(&mut self) -> u64 {
+        self.sent.iter_mut().map(|sent| std::mem::take(&mut sent.copies) as u64).sum()
+    }
+
     /// The link has been given so much to do.
     pub fn note_traffic(&mut self, seconds: f64) {
         self.link_free = self.link_free.max(Instant::now()) + Duration::from_secs_f64(seconds);

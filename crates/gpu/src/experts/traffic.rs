@@ -15,16 +15,19 @@ pub struct Traffic {
     /// Decayed counts of missed uses.
     over_link: f64,
     on_cores: f64,
+    /// The same for experts that were copied on a guess, and not used.
+    in_vain: f64,
     last_step: Instant,
     last_seconds: f64,
 }
 
 impl Traffic {
     pub fn new(now: Instant) -> Self {
-        Self { over_link: 0.0, on_cores: 0.0, last_step: now, last_seconds: 0.0 }
+        Self { over_link: 0.0, on_cores: 0.0, in_vain: 0.0, last_step: now, last_seconds: 0.0 }
     }
 
-    pub fn count_misses(&mut self, over_link: u64, on_cores: u64) {
+    pub fn count_misses(&mut self, over_link: u64, on_cores: u64, in_vain: u64) {
+        self.in_vain = KEPT * self.in_vain + in_vain as f64;
         self.over_link = KEPT * self.over_link + over_link as f64;
         self.on_cores = KEPT * self.on_cores + on_cores as f64;
     }
@@ -41,7 +44,8 @@ impl Traffic {
         let seconds = (now - std::mem::replace(&mut self.last_step, now)).as_secs_f64();
         // The shorter of two, as one may span a pause or a prompt.
         let step = seconds.min(std::mem::replace(&mut self.last_seconds, seconds)).min(LONGEST_STEP_SECONDS);
-        USABLE_SHARE * (step - page_seconds - (1.0 - KEPT) * self.over_link * miss_seconds).max(0.0)
+        let experts = (1.0 - KEPT) * (self.over_link + self.in_vain);
+        USABLE_SHARE * (step - page_seconds - experts * miss_seconds).max(0.0)
     }
 }
 
@@ -55,7 +59,7 @@ mod tests {
     fn admissions_get_what_misses_leave_of_a_step_and_little_of_pauses() {
         let start = Instant::now();
         let mut traffic = Traffic::new(start);
-        (0..200).for_each(|_| traffic.count_misses(6, 2));
+        (0..200).for_each(|_| traffic.count_misses(3, 1, 3));
         let spare = [10, 20, 9020, 18020].map(|ms| traffic.spare_seconds(start + Duration::from_millis(ms), 1e-3, 0.0));
         assert_eq!(spare.map(|seconds| (1e3 * seconds).round()), [0.0, 3.0, 3.0, 183.0]);
         assert!((traffic.cores_share() - 0.25).abs() < 0.01);

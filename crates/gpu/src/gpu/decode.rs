@@ -239,7 +239,7 @@ impl Gpu {
         uses.core_misses += cores;
         uses.guessed += u64::from(arrived);
         if let Some(tier) = self.tier.as_mut().filter(|_| moves_experts) {
-            tier.traffic.count_misses(link, cores);
+            tier.traffic.count_misses(link, cores, tier.guesses.take_copies().saturating_sub(arrived.into()));
             tier.guesses.trust.observe_step(arrived, overdue);
         }
     }
