@@ -43,7 +43,7 @@ pub struct Step {
 }
 
 /// The share of its layers in which a device counts the misses of drafts.
-pub const SCREENED_SHARE: f32 = 0.1;
+pub const SCREENED_SHARE: f32 = 1.0 / 6.0;
 
 /// What a decode step with drafts has found in those layers.
 #[derive(Clone, Copy, Debug, Default)]

@@ -49,6 +49,8 @@ pub(super) struct Acceptance {
     /// First drafts and chained ones: by confidence, and over all.
     guessed: [[Tally; BANDS]; 2],
     layer: [Tally; 2],
+    /// Of `layer`'s tries, those in each band.
+    in_band: [[f64; BANDS]; 2],
 }
 
 fn band(confidence: f32) -> usize {
@@ -61,7 +63,12 @@ fn order(length: usize) -> usize {
 
 impl Acceptance {
     pub fn new() -> Self {
-        Self { looked_up: Default::default(), guessed: Default::default(), layer: [LAYER_HEAD_START; 2] }
+        Self {
+            looked_up: Default::default(),
+            guessed: Default::default(),
+            layer: [LAYER_HEAD_START; 2],
+            in_band: Default::default(),
+        }
     }
 
     /// That a draft stands, if those before it do.
@@ -80,12 +87,22 @@ impl Acceptance {
         if chained { self.layer[1].rate(first) } else { first }
     }
 
+    /// For each band of confidence that such a guess may fall in: how likely that is, and its chance there.
+    pub fn kinds_of_guess(&self, chained: bool) -> impl Iterator<Item = (f64, f64)> {
+        let (counts, all) = (self.in_band[usize::from(chained)], self.layer[usize::from(chained)].tried);
+        let middle = move |band: usize| Kind::Guessed { chained, confidence: (band as f32 + 0.5) / BANDS as f32 };
+        (0..BANDS).map(move |band| (counts[band] / all, self.chance(middle(band))))
+    }
+
     pub fn record(&mut self, kind: Kind, stood: bool) {
         match kind {
             Kind::LookedUp(length) => self.looked_up[order(length)].add(stood),
             Kind::Guessed { chained, confidence } => {
                 self.guessed[usize::from(chained)][band(confidence)].add(stood);
                 self.layer[usize::from(chained)].add(stood);
+                let counts = &mut self.in_band[usize::from(chained)];
+                counts.iter_mut().for_each(|count| *count -= *count / MEMORY);
+                counts[band(confidence)] += 1.0;
             }
         }
     }

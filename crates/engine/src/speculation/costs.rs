@@ -1,88 +1,148 @@
 //! What steps have cost, lately.
 //!
-//! All steps slow down together as the context grows or the cache cools, and only one size is timed at a time. So a
-//! size's cost is a level that all share, times a factor of its own.
+//! All steps slow down together as the context grows or the cache cools, only one size is timed at a time, and one step
+//! differs from the next by far more than good choices do. So a Kalman filter follows the logarithm of each size's time.
+//! It knows that sizes change together, and that time grows about as a power of the rows.
+
+use std::array::from_fn;
 
 use esker_device::DECODE_ROWS;
 
-/// A mean starts as the least of this many samples. The first record a graph and meet cold caches, and a size that
-/// seems too cheap is soon corrected, while one that seems too dear is not run again.
-const TRIALS: u32 = 4;
-
-/// A mean of this many samples is settled, and later ones weigh as much as the last of them.
-const SETTLED: u32 = 12;
-
-/// A slower sample is taken for a hiccup, such as a graph being recorded again, and counts as this many means.
-const WORST_RATIO: f64 = 2.0;
-
-#[derive(Clone, Copy, Default)]
-struct Mean {
-    value: f64,
-    samples: u32,
+/// Standard deviations: of the logarithm of all times, of that power, and of the power from one size to the next.
+struct Spread {
+    level: f64,
+    power: f64,
+    bend: f64,
 }
 
-impl Mean {
-    fn add(&mut self, sample: f64) {
-        self.value = match self.samples {
-            0 => sample,
-            1..TRIALS => sample.min(self.value),
-            count => self.value * (1.0 + self.excess(sample) / f64::from((count + 2 - TRIALS).min(SETTLED))),
-        };
-        self.samples = self.samples.saturating_add(1);
-    }
+/// Before the first step, and what each step adds.
+const AT_FIRST: Spread = Spread { level: 10.0, power: 0.3, bend: 0.2 };
+const DRIFT: Spread = Spread { level: 0.04, power: 0.002, bend: 0.002 };
 
-    fn excess(self, sample: f64) -> f64 {
-        (sample / self.value).min(WORST_RATIO) - 1.0
-    }
+/// Of one step's time, as a share of it.
+const NOISE: f64 = 0.2;
 
-    fn get(self) -> Option<f64> {
-        (self.samples >= TRIALS).then_some(self.value)
+/// It is about 0.25 on a card that has all experts, 0.55 on one that lacks half, and 0.7 on the cores.
+const USUAL_POWER: f64 = 0.5;
+
+/// A size that has not run for about so many steps is taken to be a standard deviation cheaper, and slowly more.
+const IDLE_STEPS: f64 = 8.0;
+
+/// Sizes that are not run return to the usual power over about so many steps, so none seems too dear for good.
+const FORGETTING_STEPS: f64 = 4096.0;
+
+/// A slower sample is taken for a hiccup, such as a graph being recorded again, and counts as this many means.
+const WORST_RATIO: f64 = 2.5;
+
+/// The first samples of anything record a graph and meet cold caches, and are left out.
+const COLD_SAMPLES: u32 = 2;
+
+/// A round's time is a mean of about so many.
+const ROUNDS: u32 = 16;
+
+type BySize<T> = [T; DECODE_ROWS];
+
+/// Sizes count from 0, which has one row.
+fn log_rows(size: usize) -> f64 {
+    (size as f64 + 1.0).ln()
+}
+
+impl Spread {
+    fn covariance(&self) -> BySize<BySize<f64>> {
+        let bends = |size: usize| (0..size).map(|size| (log_rows(size + 1) - log_rows(size)).powi(2)).sum::<f64>();
+        let of = |a, b| self.level.powi(2) + self.power.powi(2) * log_rows(a) * log_rows(b);
+        from_fn(|a| from_fn(|b| of(a, b) + self.bend.powi(2) * bends(a.min(b))))
     }
 }
 
 pub(super) struct Costs {
-    level: f64,
-    /// By a step's rows.
-    factors: [Mean; DECODE_ROWS + 1],
-    last_rows: usize,
-    round: Mean,
+    log_seconds: BySize<f64>,
+    covariance: BySize<BySize<f64>>,
+    drift: BySize<BySize<f64>>,
+    /// What `log_seconds` return to, apart from their level.
+    usual: BySize<f64>,
+    /// What `step` gives.
+    hopes: BySize<f64>,
+    samples: BySize<u32>,
+    /// Steps since each was last run.
+    idle: BySize<f64>,
+    round_seconds: f64,
+    round_samples: u32,
 }
 
 impl Costs {
     pub fn new() -> Self {
-        Self { level: 1.0, factors: Default::default(), last_rows: 0, round: Mean::default() }
-    }
-
-    /// Seconds for a step of `rows` rows. A size that has not been timed is taken to cost what the one below does, so
-    /// that it gets its turn, and is out of reach until then.
-    pub fn step(&self, rows: usize) -> Option<f64> {
-        let own = self.factors[rows].get().or(self.factors[rows - 1].get())?;
-        // More rows never cost less, which corrects a size that was last timed at a bad moment.
-        Some(self.level * self.factors[rows..].iter().filter_map(|it| it.get()).fold(own, f64::min))
+        let usual = from_fn(|size| USUAL_POWER * log_rows(size));
+        Self {
+            log_seconds: usual,
+            covariance: AT_FIRST.covariance(),
+            drift: DRIFT.covariance(),
+            usual,
+            hopes: [0.0; _],
+            samples: [0; _],
+            idle: [0.0; _],
+            round_seconds: 0.0,
+            round_samples: 0,
+        }
     }
 
     pub fn has_timed(&self, rows: usize) -> bool {
-        self.factors[rows].get().is_some()
+        self.samples[rows - 1] > COLD_SAMPLES
     }
 
-    /// Seconds for the draft layer to guess once.
+    /// Seconds for a step of `rows` rows, once any size has been timed.
+    pub fn likely_step(&self, rows: usize) -> f64 {
+        self.log_seconds[rows - 1].exp()
+    }
+
+    /// The same with the benefit of the doubt, so that a size is tried for as long as it may be the best. It is out of
+    /// reach until the one below has been timed.
+    pub fn step(&self, rows: usize) -> Option<f64> {
+        (self.has_timed(rows) || rows > 1 && self.has_timed(rows - 1)).then(|| self.hopes[rows - 1])
+    }
+
+    /// Seconds for the draft layer to guess once, or 0 until that is known.
     pub fn round(&self) -> f64 {
-        self.round.get().unwrap_or(0.0)
+        if self.round_samples < 2 * COLD_SAMPLES { 0.0 } else { self.round_seconds }
     }
 
     pub fn record_step(&mut self, rows: usize, seconds: f64) {
-        let (factor, sample) = (&mut self.factors[rows], seconds.max(1e-9) / self.level);
-        let is_settled = factor.samples >= SETTLED;
-        if is_settled {
-            self.level *= 1.0 + factor.excess(sample) / f64::from(SETTLED);
+        let (size, seconds) = (rows - 1, seconds.max(1e-9));
+        let is_first = self.samples.iter().all(|&samples| samples <= COLD_SAMPLES);
+        self.samples[size] = self.samples[size].saturating_add(1);
+        if !self.has_timed(rows) {
+            return;
         }
-        // Only a change of size tells a size's own factor from the level.
-        if std::mem::replace(&mut self.last_rows, rows) != rows || !is_settled {
-            factor.add(sample);
+        // The logarithm of a ratio would lean below the mean.
+        let ratio = seconds / self.likely_step(rows);
+        let surprise = if is_first { ratio.ln() } else { ratio.min(WORST_RATIO) - 1.0 };
+        let (own, level) = (self.covariance[size], self.log_seconds[size] - self.usual[size]);
+        for (other, covariances) in self.covariance.iter_mut().enumerate() {
+            let (gain, mean) = (own[other] / (own[size] + NOISE * NOISE), &mut self.log_seconds[other]);
+            *mean += gain * surprise + (level + self.usual[other] - *mean) / FORGETTING_STEPS;
+            for ((covariance, own), drift) in covariances.iter_mut().zip(own).zip(self.drift[other]) {
+                *covariance += drift - gain * own;
+            }
+        }
+        self.idle = from_fn(|other| if other == size { 0.0 } else { self.idle[other] + 1.0 });
+        let mut least = 0.0;
+        for (other, covariances) in self.covariance.iter().enumerate() {
+            let doubt = covariances[other] + self.covariance[size][size] - 2.0 * covariances[size];
+            let doubt = doubt.max(0.0) * (self.idle[other] / IDLE_STEPS).ln_1p();
+            // More rows never cost less.
+            least = (self.log_seconds[other] - doubt.sqrt()).exp().max(least);
+            self.hopes[other] = least;
         }
     }
 
     pub fn record_round(&mut self, seconds: f64) {
-        self.round.add(seconds.max(1e-9));
+        self.round_samples = self.round_samples.saturating_add(1);
+        // Chained guesses have a graph of their own.
+        if self.round_samples <= 2 * COLD_SAMPLES {
+            self.round_seconds = if self.round_samples == 1 { seconds } else { seconds.min(self.round_seconds) };
+        } else {
+            let weight = f64::from((self.round_samples + 1 - 2 * COLD_SAMPLES).min(ROUNDS));
+            self.round_seconds += (seconds.min(WORST_RATIO * self.round_seconds) - self.round_seconds) / weight;
+        }
     }
 }

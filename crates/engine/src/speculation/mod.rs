@@ -79,8 +79,8 @@ impl Speculator {
 
     /// For `Step::most_miss_seconds`. Drafts of a fixed number are all run to the end.
     pub fn most_miss_seconds(&self) -> Option<f32> {
-        let plain = self.policy.costs.step(1).filter(|_| self.policy.speculation.drafts.is_none())?;
-        self.screen.limit(plain as f32)
+        let Policy { costs, speculation, .. } = &self.policy;
+        speculation.drafts.map_or_else(|| self.screen.limit(costs.likely_step(1) as f32), |_| None)
     }
 
     /// Precedes `record_run`. The run had these `rows` of the step.

@@ -6,16 +6,12 @@ use super::acceptance::{Acceptance, Kind};
 use super::costs::Costs;
 use crate::{MAX_DRAFTS, Speculation};
 
-/// One step in this many checks other drafts than seem best, so that no figure goes stale. Such a step loses
-/// at most about half its time.
+/// In one step of so many the draft layer guesses once more than seems best, so that no acceptance goes stale. The
+/// token that is drawn judges that draft, even if no row checks it.
 const PROBE_EVERY: u32 = 64;
 
-/// Drafts that seem far too dear are checked only after so many probes.
-const MOST_UNTIMED_PROBES: u32 = 8;
-
-/// How far a measured cost may be off, and after how many plain steps drafts that lose by less are tried again.
-const NOISE: f64 = 0.15;
-const DOUBTED_STEPS: u32 = 4;
+/// The gain that drafts have brought is a mean over about so many steps.
+const GAIN_STEPS: f64 = 32.0;
 
 #[derive(Clone, Copy)]
 pub(super) struct Draft {
@@ -62,19 +58,12 @@ impl Window {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Probe {
-    More,
-    Fewer,
-    /// After a step with no drafts: the best choice that has any. A second row may cost far more than a third.
-    Any,
-}
-
 /// A choice of drafts to check.
 #[derive(Clone, Copy)]
 struct Choice {
     /// For each window.
     counts: [usize; DECODE_ROWS],
+    rows: usize,
     tokens: f64,
 }
 
@@ -82,16 +71,13 @@ pub(super) struct Policy {
     pub speculation: Speculation,
     pub acceptance: Acceptance,
     pub costs: Costs,
+    /// Means of the last steps' expected tokens and time, against those that they would have had without drafts.
+    mean_tokens: f64,
+    mean_time: f64,
     steps: u32,
-    probe: Option<Probe>,
     /// Of the draft layer, in this step.
     rounds: usize,
-    has_probed_round: bool,
-    checked: usize,
-    /// Since the last that drafted.
-    plain_steps: u32,
-    /// Steps that have drafted since the last that checked a draft.
-    untimed_probes: u32,
+    has_probed: bool,
 }
 
 impl Policy {
@@ -101,43 +87,30 @@ impl Policy {
             speculation,
             acceptance,
             costs,
+            mean_tokens: 1.0,
+            mean_time: 1.0,
             steps: 0,
-            probe: None,
             rounds: 0,
-            has_probed_round: false,
-            checked: 0,
-            plain_steps: 0,
-            untimed_probes: 0,
+            has_probed: false,
         }
     }
 
     pub fn begin_step(&mut self) {
-        self.steps = self.steps.wrapping_add(1);
-        let probe = match self.checked {
-            0 => Probe::Any,
-            _ if self.steps.is_multiple_of(2 * PROBE_EVERY) => Probe::Fewer,
-            _ => Probe::More,
-        };
-        self.probe = (self.speculation.drafts.is_none() && self.steps.is_multiple_of(PROBE_EVERY)).then_some(probe);
-        (self.rounds, self.has_probed_round) = (0, false);
+        (self.steps, self.rounds, self.has_probed) = (self.steps.wrapping_add(1), 0, false);
     }
 
     /// Whether the draft layer should add to the open windows now.
     pub fn wants_round(&mut self, windows: &[Window]) -> bool {
         let drafted: usize = windows.iter().map(|window| window.drafts.len()).sum();
-        if !windows.iter().any(|window| window.is_open) {
-            return false;
-        }
-        if self.probe.is_none() && self.plain_steps >= DOUBTED_STEPS && self.is_in_doubt(windows) {
-            (self.probe, self.plain_steps) = (Some(Probe::Any), 0);
-        }
-        let wanted = if self.speculation.drafts.is_some() {
+        let wanted = if !windows.iter().any(|window| window.is_open) {
+            false
+        } else if self.speculation.drafts.is_some() {
             windows.len() + drafted < DECODE_ROWS
-        } else if self.costs.has_timed(windows.len()) {
-            let rate = self.best(windows, 0).map_or(0.0, |(rate, _)| rate);
-            let pays =
-                (1..=MAX_DRAFTS - self.rounds).any(|rounds| self.best(windows, rounds).is_some_and(|it| it.0 > rate));
-            pays || self.probe == Some(Probe::More) && !std::mem::replace(&mut self.has_probed_round, true)
+        } else if let Some((worth, choice)) = self.best(windows, 0) {
+            let later = |rounds| self.best(windows, rounds).is_some_and(|(later, _)| later > worth);
+            (1..=MAX_DRAFTS.saturating_sub(self.rounds)).any(later)
+                || self.next_round_pays(windows, &choice)
+                || self.steps.is_multiple_of(PROBE_EVERY) && !std::mem::replace(&mut self.has_probed, true)
         } else {
             false
         };
@@ -145,44 +118,16 @@ impl Policy {
         wanted
     }
 
-    /// Whether drafts mostly stand, and seem to lose by no more than the noise in their cost. Steps without drafts
-    /// learn nothing of that cost, so some slow samples could else end them for long.
-    fn is_in_doubt(&self, windows: &[Window]) -> bool {
-        let mut rates = self.rates(windows, 1).map(|(rate, _)| rate);
-        let plain = self.costs.step(windows.len()).map(|seconds| windows.len() as f64 / seconds);
-        self.drafts_mostly_stand()
-            && plain.zip(rates.nth(1)).is_some_and(|(plain, drafting)| drafting > (1.0 - NOISE) * plain)
-    }
-
-    fn drafts_mostly_stand(&self) -> bool {
-        self.acceptance.of_layer(false) > 0.5
-    }
-
     /// How many of each window's drafts the step checks.
     pub fn allot(&mut self, windows: &[Window]) -> [usize; DECODE_ROWS] {
-        let best = self.best(windows, 0).map_or(0, |(_, drafts)| drafts);
-        let wanted = match self.probe {
-            _ if self.speculation.drafts.is_some() => MAX_DRAFTS,
-            Some(Probe::More) => best + 1,
-            Some(Probe::Fewer) => best.saturating_sub(1),
-            Some(Probe::Any) if self.untimed_probes < MOST_UNTIMED_PROBES && !self.might_pay(windows, best) => 0,
-            Some(Probe::Any) | None => best,
-        };
-        let counts = self.choices(windows, 0).take(wanted + 1).last().map_or([0; DECODE_ROWS], |choice| choice.counts);
-        self.checked = counts.iter().sum();
-        self.untimed_probes =
-            if self.checked > 0 { 0 } else { self.untimed_probes.saturating_add((self.rounds > 0).into()) };
-        self.plain_steps = if self.checked + self.rounds == 0 { self.plain_steps.saturating_add(1) } else { 0 };
-        counts
-    }
-
-    /// Whether checking so many drafts would pay if their rows cost half of what they seem to. If not, timing them
-    /// again can wait, and the token that is drawn judges the first of them for nothing.
-    fn might_pay(&self, windows: &[Window], drafts: usize) -> bool {
-        let costs = self.costs.step(windows.len()).zip(self.costs.step(windows.len() + drafts));
-        costs.zip(self.choices(windows, 0).nth(drafts)).is_none_or(|((plain, checking), choice)| {
-            choice.tokens / (plain + checking) >= windows.len() as f64 / (2.0 * plain)
-        })
+        if self.speculation.drafts.is_some() {
+            return self.choices(windows, 0).last().map_or([0; DECODE_ROWS], |choice| choice.counts);
+        }
+        let Some((_, choice)) = self.best(windows, 0) else { return [0; DECODE_ROWS] };
+        let seconds = self.rounds as f64 * self.costs.round() + self.costs.likely_step(choice.rows);
+        self.mean_tokens += (choice.tokens / windows.len() as f64 - self.mean_tokens) / GAIN_STEPS;
+        self.mean_time += (seconds / self.costs.likely_step(windows.len()) - self.mean_time) / GAIN_STEPS;
+        choice.counts
     }
 
     /// Judges a window's drafts by the tokens that the model drew in their places.
@@ -195,39 +140,52 @@ impl Policy {
         }
         // A draft that stands where none seemed worth making is news, so the next step looks again.
         let stands = window.drafts.first().is_some_and(|draft| drawn.first() == Some(&draft.token));
-        if self.probe == Some(Probe::Any) && stands && (self.checked > 0 || !self.drafts_mostly_stand()) {
-            (self.steps, self.checked) = (PROBE_EVERY - 1, 0);
+        if self.has_probed && self.rounds == 1 && stands {
+            self.steps = PROBE_EVERY - 1;
         }
     }
 
-    /// The highest rate that the step can reach after so many more `rounds`, and the drafts that it then checks.
-    fn best(&self, windows: &[Window], rounds: usize) -> Option<(f64, usize)> {
-        self.rates(windows, rounds)
-            .skip((self.probe == Some(Probe::Any)).into())
+    /// The tokens that a second is worth: those that it has lately brought. Weighing time by this, and not by the
+    /// step's own speed, is what makes many steps together fastest.
+    fn tokens_a_second(&self, windows: &[Window]) -> f64 {
+        (self.mean_tokens / self.mean_time).max(1.0) * windows.len() as f64 / self.costs.likely_step(windows.len())
+    }
+
+    /// The choice that is worth most after so many more `rounds`, with its tokens less those that its time is worth.
+    fn best(&self, windows: &[Window], rounds: usize) -> Option<(f64, Choice)> {
+        let (rate, drafting) = (self.tokens_a_second(windows), rounds as f64 * self.costs.round());
+        let weigh = |choice: Choice| Some((choice.tokens - rate * (drafting + self.costs.step(choice.rows)?), choice));
+        let choices = self.choices(windows, rounds).map_while(weigh);
+        choices
             .reduce(|best, next| if next.0 > best.0 { next } else { best })
             .filter(|_| self.costs.has_timed(windows.len()))
     }
 
-    /// The same for each number of drafts, from none on.
-    fn rates(&self, windows: &[Window], rounds: usize) -> impl Iterator<Item = (f64, usize)> {
-        let drafting = (self.rounds + rounds) as f64 * self.costs.round();
-        let rate = move |(drafts, choice): (usize, Choice)| {
-            Some((choice.tokens / (drafting + self.costs.step(windows.len() + drafts)?), drafts))
+    /// Whether it does, given that only those of its drafts are added to `choice` of which the layer is sure enough.
+    fn next_round_pays(&self, windows: &[Window], choice: &Choice) -> bool {
+        let steps = (choice.rows < DECODE_ROWS).then(|| [choice.rows, choice.rows + 1].map(|it| self.costs.step(it)));
+        let Some([Some(now), Some(longer)]) = steps else { return false };
+        let rate = self.tokens_a_second(windows);
+        let gain = |window: &Window| {
+            let before = window.drafts.last().map_or(1.0, |draft| draft.survival);
+            let kinds = self.acceptance.kinds_of_guess(!window.drafts.is_empty());
+            kinds.map(|(share, chance)| share * (before * chance - rate * (longer - now)).max(0.0)).sum::<f64>()
         };
-        self.choices(windows, rounds).enumerate().map_while(rate)
+        let growing = windows.iter().zip(choice.counts).filter(|(it, count)| it.is_open && it.drafts.len() == *count);
+        growing.map(|(window, _)| gain(window)).sum::<f64>() > rate * self.costs.round()
     }
 
     /// The best choice for each number of drafts, from none on: each adds the likeliest that is left.
     fn choices(&self, windows: &[Window], rounds: usize) -> impl Iterator<Item = Choice> {
-        let add = move |&Choice { mut counts, tokens }: &Choice| {
+        let add = move |&Choice { mut counts, rows, tokens }: &Choice| {
             let next = |(index, window): (usize, &Window)| {
                 Some((index, window.survival(counts[index], rounds, &self.acceptance)?))
             };
             let (index, survival) = windows.iter().enumerate().filter_map(next).max_by(|a, b| a.1.total_cmp(&b.1))?;
             counts[index] += 1;
-            Some(Choice { counts, tokens: tokens + survival })
+            Some(Choice { counts, rows: rows + 1, tokens: tokens + survival })
         };
-        let none = Choice { counts: [0; DECODE_ROWS], tokens: windows.len() as f64 };
+        let none = Choice { counts: [0; DECODE_ROWS], rows: windows.len(), tokens: windows.len() as f64 };
         std::iter::successors(Some(none), add).take(DECODE_ROWS + 1 - windows.len())
     }
 }
@@ -338,6 +296,42 @@ mod tests {
         let (mean, least) = (speeds.iter().sum::<f64>() / 40.0, speeds.iter().copied().fold(2.0, f64::min));
         println!("mean {mean:.3}, least {least:.3}");
         assert!(mean > 1.09 && least > 1.0, "{speeds:.2?}");
+    }
+
+    /// Figures of Qwen3.6 on an H200 under 12,000 MiB, in milliseconds, where wrong drafts are mostly dropped. Each reply
+    /// of 100 steps starts cold. Returns the speed against plain steps'.
+    fn speed_with_dropping(seed: u64) -> f64 {
+        let (mut policy, mut random) = (Policy::new(Speculation::default()), Random::new(seed));
+        let (mut plain_time, mut time, mut topic) = (0.0, 0.0, 0.0);
+        for step in 0..300 {
+            let (mut windows, mut drawn) = ([Window { most: MAX_DRAFTS, is_open: true, ..Window::new() }], Vec::new());
+            policy.begin_step();
+            while policy.wants_round(&windows) {
+                let (luck, chained) = (random.uniform(), !drawn.is_empty());
+                let confidence = if (0.7..0.85).contains(&luck) { 0.1 } else { 1.0 };
+                drawn.push(u32::from(luck < 0.7));
+                windows[0].push(1, Kind::Guessed { chained, confidence }, &policy.acceptance);
+                policy.costs.record_round(0.2);
+                time += 0.2;
+            }
+            let checked = policy.allot(&windows)[0];
+            let stood = drawn.iter().take(checked).take_while(|&&token| token == 1).count();
+            drawn.resize(stood + 1, 0);
+            topic = 0.7 * topic + f64::from(random.uniform() - 0.5) * 0.6;
+            let misses = 1.0 + topic + 0.8 * 0.8f64.powi(step % 100);
+            let wrong = (checked > stood).then(|| if random.uniform() < 0.1 { 1.6 } else { 0.3 });
+            let cost = 1.35 + 0.2 * checked as f64 + misses * (0.64 + 0.7 * stood as f64) + wrong.unwrap_or(0.0);
+            policy.costs.record_step(1 + checked, cost * f64::from(0.9 + 0.2 * random.uniform()));
+            policy.record(&windows[0], &drawn);
+            (plain_time, time) = (plain_time + drawn.len() as f64 * (1.35 + 0.64 * misses), time + cost);
+        }
+        plain_time / time
+    }
+
+    #[test]
+    fn chains_of_sure_drafts_are_found_within_a_few_replies() {
+        let speeds = Vec::from_iter((0..20).map(speed_with_dropping));
+        assert!(speeds.iter().sum::<f64>() > 20.0 * 1.175, "{speeds:.2?}");
     }
 
     #[test]

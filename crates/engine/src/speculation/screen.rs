@@ -73,8 +73,7 @@ mod tests {
 
     /// Drafts that are right so often, and whose misses lie evenly within these bounds if right and if wrong. A step of
     /// one row takes 1, and has no misses.
-    fn limit_after(screen: &mut Screen, chance: f32, bounds: [[f32; 2]; 2]) -> Option<f32> {
-        let mut random = Random::new(1);
+    fn limit_after((screen, random): &mut (Screen, Random), chance: f32, bounds: [[f32; 2]; 2]) -> Option<f32> {
         for _ in 0..MEMORY {
             let is_right = random.uniform() < chance;
             let [least, most] = bounds[usize::from(!is_right)];
@@ -85,14 +84,14 @@ mod tests {
 
     #[test]
     fn drafts_are_dropped_only_where_that_would_have_paid() {
-        let screen = &mut Screen::new();
+        let screen = &mut (Screen::new(), Random::new(1));
         let apart = limit_after(screen, 0.8, [[0.0, 0.5], [0.7, 2.0]]).unwrap();
         assert!((0.5..0.7).contains(&apart), "{apart}");
         assert_eq!(limit_after(screen, 0.9, [[0.0, 0.5]; 2]).filter(|&limit| limit < 0.48), None);
-        // With even chances, dropping a draft with misses of s gains 0.45 s − 0.5, which is nothing at s = 1.11.
-        let gain = |limit: f32| 0.225 * (16.0 - limit * limit) - 0.5 * (4.0 - limit);
-        let alike = limit_after(screen, 0.5, [[0.0, 4.0]; 2]).unwrap();
-        assert!(gain(alike) > 0.9 * gain(1.11), "{alike}");
+        // With even chances, dropping a draft with misses of s gains 5 s / 12 − 1 / 2, which is nothing at s = 1.2.
+        let gain = |limit: f32| 5.0 / 24.0 * (16.0 - limit * limit) - 0.5 * (4.0 - limit);
+        let alike = [(); 8].map(|()| limit_after(screen, 0.5, [[0.0, 4.0]; 2]).unwrap());
+        assert!(alike.map(gain).iter().sum::<f32>() > 8.0 * 0.9 * gain(1.2), "{alike:?}");
         assert_eq!(limit_after(screen, 0.5, [[0.0; 2]; 2]), None);
     }
 }
