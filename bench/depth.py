@@ -4,7 +4,8 @@
     depth.py --start 'esker serve MODEL --port 8080 --vram-mib 12000' [--port 8080] [--depths 4096 131072 250000]
 
 Each reply must count on from its prompt. At each depth one reply follows the read at once, and further ones follow
-32 new tokens each. Prints a line of JSON for each depth, with the most VRAM taken so far.
+32 new tokens each. Those are the same at every depth, since replies differ in their misses. Prints a line of JSON for
+each depth, with the most VRAM taken so far.
 """
 
 import argparse
@@ -25,6 +26,7 @@ def main() -> None:
     args = parser.parse_args()
     with vram.watching() as taken_mib, serving(args.start, args.port) as base:
         history: list[int] = []
+        openings = [fresh(32) for _ in range(args.runs)]
         for depth in args.depths:
             history += fresh(max(depth - len(history), 0))
             reply = complete(base, history, args.new)
@@ -34,8 +36,8 @@ def main() -> None:
                 "first_decode_tps": reply.timings["predicted_per_second"],
             }
             further = []
-            for _ in range(args.runs):
-                history += fresh(32)
+            for opening in openings:
+                history += opening
                 reply = complete(base, history, args.new)
                 history += reply.tokens
                 further.append(reply.timings["predicted_per_second"])

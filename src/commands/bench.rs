@@ -138,6 +138,9 @@ impl Bench {
         }
         let after = self.engine.counters();
         let change = |count: fn(&Counters) -> u64| (count(&after) - count(&before)) as f64;
+        if after.dropped_drafts > 0 && drafted > 0 {
+            self.note("dropped_drafts", change(|it| it.dropped_drafts) / drafted as f64);
+        }
         let uses = change(|it| it.hits + it.link_misses + it.core_misses);
         if uses > 0.0 {
             self.note("hit_rate", change(|it| it.hits) / uses);

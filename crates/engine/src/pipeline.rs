@@ -191,6 +191,7 @@ impl Pipeline {
             sum.guessed += counters.guessed;
             sum.peer_misses += counters.peer_misses;
             sum.core_keys += counters.core_keys;
+            sum.dropped_drafts = sum.dropped_drafts.max(counters.dropped_drafts);
             sum.experts_cached += counters.experts_cached;
             sum.experts += counters.experts;
             sum.admissions += counters.admissions;

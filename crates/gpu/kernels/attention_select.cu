@@ -8,6 +8,7 @@
 //
 // Defines: MOST_GROUPS, at least twice BLOCKS_KEPT and a multiple of 4.
 #include "attention.cuh"
+#include "prefix.cuh"
 
 constexpr int WARPS = 16;
 constexpr int THREADS = 32 * WARPS;
@@ -24,22 +25,6 @@ struct alignas(16) Shared {
     u32 kept_groups[BLOCKS_KEPT];
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
-
-// The sum of `value` over the block's earlier threads.
-DEVICE u32 sum_before(Shared& shared, u32 value) {
-    u32 sum = value;
-#pragma unroll
-    for (int step = 1; step < 32; step *= 2) {
-        u32 earlier = __shfl_up_sync(ALL_LANES, sum, step);
-        if (lane_index() >= step) sum += earlier;
-    }
-    int warp = threadIdx.x / 32;
-    if (lane_index() == 31) shared.warp_totals[warp] = sum;
-    __syncthreads();
-#pragma unroll
-    for (int i = 0; i < WARPS - 1; i++) sum += i < warp ? shared.warp_totals[i] : 0;
-    return sum - value;
-}
 
 // Without its sign, so that -0 is 0.
 DEVICE u32 score_bits(const Words4& four, int i) { return four.at[i] & 0x7fffffffu; }
@@ -88,7 +73,7 @@ DEVICE u32 keep_best(Shared& shared, const Candidates& candidates, u32* kept) {
         const u32 first_bin = BINS - 4 * (threadIdx.x + 1);
         const Words4 own = *(Words4*)(shared.bins + first_bin);
         *(Words4*)(shared.bins + first_bin) = {};
-        u32 above = sum_before(shared, own.at[0] + own.at[1] + own.at[2] + own.at[3]);
+        u32 above = block_prefix(own.at[0] + own.at[1] + own.at[2] + own.at[3], shared.warp_totals).before;
 #pragma unroll
         for (int i = 3; i >= 0; i--) {
             if (above < wanted && wanted <= above + own.at[i]) {
@@ -104,7 +89,7 @@ DEVICE u32 keep_best(Shared& shared, const Candidates& candidates, u32* kept) {
     // Twelve bits count the better ones, and the others those that are equal as far as is known.
     u32 better = 0, equal = 0;
     candidates.each([&](u32, u32 bits) { better += (bits & known) > last, equal += (bits & known) == last; });
-    const u32 before = sum_before(shared, better | min(equal, wanted) << 12);
+    const u32 before = block_prefix(better | min(equal, wanted) << 12, shared.warp_totals).before;
     equal = before >> 12;
     u32 rank = (before & 0xfff) + min(equal, wanted);
     candidates.each([&](u32 index, u32 bits) {
@@ -150,7 +135,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_select(Attent
         find_peaks(shared, scores, blocks, shift);
         candidates = {shared.peaks, nullptr, 0, ((blocks - 1) >> shift) + 1, 0};
     }
-    // A loop, since a lone block spends much of its time on fetching instructions that it has not yet run.
+    // A loop, so that the kernel holds `keep_best` only once.
 #pragma unroll 1
     for (bool among_peaks = shift >= 2;; among_peaks = false) {
         __syncthreads();

@@ -3,6 +3,7 @@
 // Defines: EXPERTS (E), USED (k), GUESSED (the ranks that are guessed at, k and some runners-up).
 #pragma once
 #include "handshake.cuh"
+#include "prefix.cuh"
 
 constexpr int DECODE_USES = 16 * USED;
 static_assert(DECODE_USES <= 256, "a thread and a byte for each use");
@@ -81,25 +82,6 @@ DEVICE Pick pick_experts(const float* logits, u32 count) {
     const float share = pick.rank < USED ? __expf(logit(key) - logit(largest)) : 0;
     pick.weight = __fdividef(share, warp_sum(share));
     return pick;
-}
-
-// The sum of `value` over the earlier threads, and over all. The whole block calls this, and meets at a barrier in it.
-struct Prefix { u32 before, total; };
-
-DEVICE Prefix block_prefix(u32 value, u32 (&by_warp)[8]) {
-    const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-    u32 through = value;
-#pragma unroll
-    for (u32 step = 1; step < 32; step *= 2) {
-        const u32 earlier = __shfl_up_sync(ALL_LANES, through, step);
-        if (lane >= step) through += earlier;
-    }
-    if (lane == 31) by_warp[warp] = through;
-    __syncthreads();
-    Prefix prefix = {through - value, 0};
-#pragma unroll
-    for (u32 other = 0; other < 8; other++) prefix.before += other < warp ? by_warp[other] : 0, prefix.total += by_warp[other];
-    return prefix;
 }
 
 // A layer's vacancies that cost no expert which its rows want, the cheapest first.

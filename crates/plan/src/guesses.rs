@@ -17,9 +17,12 @@ pub fn guessed_ranks(experts: usize, used: usize) -> usize {
 /// Idle cores cost nothing, but what they read crowds RAM and their caches.
 const LEAST_CHANCE_FOR_CORES: f64 = 1.0 / 16.0;
 
-/// From a guess to the start of its copy, and from the copy's end to the expert's output. The card's other experts
-/// wait for a late copy too, though not for the cores.
-const DELAY_SECONDS: f64 = 50e-6;
+/// From a guess to the start of its copy.
+const DELAY_SECONDS: f64 = 10e-6;
+
+/// The link's time counts so many times. A copy holds up those of later layers too, and the card's other experts wait
+/// for a late one, though not for the cores. Anything from 1.35 to 1.7 does as well.
+const QUEUE_WEIGHT: f64 = 1.5;
 
 /// Assumed until a model has shown its own.
 pub(crate) const USUAL_CHANCE: f64 = 0.8;
@@ -79,9 +82,10 @@ pub fn crowded(costs: MissCosts, chance: f64) -> MissCosts {
     MissCosts { link_read: costs.link_read / (1.0 - chance).max(0.01), ..costs }
 }
 
-/// How many guessed experts to copy, so that their layer waits least. It is expected to have so many `misses`, and the
-/// link has `free_seconds` until then. `chances` are those of the experts that can be copied, in their order.
-pub fn copies(costs: &MissCosts, misses: usize, chances: impl Iterator<Item = f64>, free_seconds: f64) -> usize {
+/// How many guessed experts to copy, so that their layer waits least. It is expected to have so many `misses`, which
+/// are `due` in so many seconds, and the link is `busy` for so many. `chances` are those of the experts that can be
+/// copied, in their order.
+pub fn copies(costs: &MissCosts, misses: usize, chances: impl Iterator<Item = f64>, [busy, due]: [f64; 2]) -> usize {
     let whole = |misses: usize| costs.decode_seconds(misses, costs.decode_link_share(misses));
     let seconds = |misses: f64| {
         let fewer = whole(misses as usize);
@@ -90,7 +94,7 @@ pub fn copies(costs: &MissCosts, misses: usize, chances: impl Iterator<Item = f6
     let (mut left, mut least, mut copies) = (misses as f64, whole(misses), 0);
     for chance in chances {
         left -= chance;
-        let wait = seconds(left).max(DELAY_SECONDS + (copies + 1) as f64 * costs.link - free_seconds);
+        let wait = seconds(left).max(DELAY_SECONDS + QUEUE_WEIGHT * (busy + (copies + 1) as f64 * costs.link) - due);
         if wait >= least {
             break;
         }
@@ -115,9 +119,10 @@ mod tests {
 
     #[test]
     fn the_link_brings_what_arrives_before_the_cores_would_be_done() {
-        let within = |free_us: f64| copies(&crowded(COSTS, 0.9), 4, [0.9; 4].into_iter(), free_us * 1e-6);
-        assert_eq!([-80.0, 20.0, 120.0, 270.0, 420.0].map(within), [0, 1, 2, 3, 4]);
-        assert_eq!(copies(&COSTS, 4, [0.9].into_iter(), 1.0), 1);
+        let within = |us: [f64; 2]| copies(&crowded(COSTS, 0.9), 4, [0.9; 4].into_iter(), us.map(|us| us * 1e-6));
+        assert_eq!([-60.0, 50.0, 200.0, 400.0, 600.0].map(|due| within([0.0, due])), [0, 1, 2, 3, 4]);
+        assert_eq!([100.0, 200.0].map(|busy| within([busy, 600.0])), [3, 2]);
+        assert_eq!(copies(&COSTS, 4, [0.9].into_iter(), [0.0, 1.0]), 1);
     }
 
     #[test]

@@ -33,9 +33,6 @@ pub struct Demand<'a> {
     /// More scratch, for prompts' experts on their way through, if not all stay on the card.
     pub staging_bytes: usize,
     pub layers: &'a [LayerExperts],
-    /// Whether the last of them is a draft layer. That runs about one row for two of the others', or none where drafts do
-    /// not pay, so it gets a slot only in every other turn.
-    pub has_draft_layer: bool,
     pub most_slots: usize,
 }
 
@@ -60,12 +57,8 @@ impl Demand<'_> {
     /// The pool within `available` bytes, or else the bytes that it needs at the least.
     pub fn lay_out(&self, available: usize) -> Result<Layout, usize> {
         let available = available / ALIGN * ALIGN;
-        let rounds = 2 * self.layers.iter().map(|layer| layer.count).max().unwrap_or(0);
-        let has_turn = |round: usize, index: usize| {
-            let every = if self.has_draft_layer && index + 1 == self.layers.len() { 2 } else { 1 };
-            round.is_multiple_of(every) && round / every < self.layers[index].count
-        };
-        let turn = |round| self.layers.iter().enumerate().filter(move |&(index, _)| has_turn(round, index));
+        let rounds = self.layers.iter().map(|layer| layer.count).max().unwrap_or(0);
+        let turn = |round| self.layers.iter().enumerate().filter(move |(_, layer)| round < layer.count);
         let sizes = (0..rounds).flat_map(turn).map(|(index, layer)| (index, layer.bytes_each.next_multiple_of(ALIGN)));
         let sizes: Vec<_> = sizes.take(self.most_slots).collect();
         let slot_bytes: usize = sizes.iter().map(|(_, bytes)| bytes).sum();
@@ -101,7 +94,6 @@ mod tests {
         scratch_bytes: 10 * ALIGN,
         staging_bytes: 15 * ALIGN,
         layers: &LAYERS,
-        has_draft_layer: false,
         most_slots: usize::MAX,
     };
 
@@ -124,15 +116,6 @@ mod tests {
         let layout = DEMAND.lay_out(usize::MAX / 2).unwrap();
         assert_eq!((layout.bytes, layout.slots.len()), (110 * ALIGN, 16));
         assert_eq!((layout.slots[0].bytes.start, layout.slots[15].bytes.end), (20 * ALIGN, 100 * ALIGN));
-    }
-
-    #[test]
-    fn a_draft_layer_gets_half_as_many_slots_until_the_others_have_all() {
-        let of_draft = |most_slots| {
-            let layout = Demand { has_draft_layer: true, most_slots, ..DEMAND }.lay_out(usize::MAX / 2).unwrap();
-            (layout.slots.iter().filter(|slot| slot.layer == 2).count(), layout.permanent)
-        };
-        assert_eq!([6, 12, 15, 16].map(of_draft), [(2, false), (4, false), (7, false), (8, true)]);
     }
 
     #[test]

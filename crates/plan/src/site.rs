@@ -204,8 +204,7 @@ impl<'a> Site<'a> {
         let layers: &[LayerExperts] = &self.card.shape.experts[self.layers.clone()];
         let (sequence_bytes, staging_bytes) = (fit.sequences.bytes, self.staging_bytes);
         let (scratch_bytes, most_slots) = (fit.scratch_bytes, self.card.most_slots);
-        let has_draft_layer = self.layers.end > self.card.shape.trunk_layers;
-        let demand = Demand { sequence_bytes, scratch_bytes, staging_bytes, layers, has_draft_layer, most_slots };
+        let demand = Demand { sequence_bytes, scratch_bytes, staging_bytes, layers, most_slots };
         let layout = demand.lay_out(self.pool_bytes()).expect("the site holds this fit");
         let HostRates { in_ram, pinned, .. } = self.card.host;
         let ram_bytes = if layout.permanent { 0 } else { (in_ram * self.work.expert_bytes) as usize };

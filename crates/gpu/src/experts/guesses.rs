@@ -234,7 +234,7 @@ impl Guesses {
         let best = &missing[..missing.partition_point(|guess| !guess.is_runner_up)];
         let likely = best.iter().filter(is_pinned).filter_map(|it| Some((it.expert, self.trust.chance(it.rank)?)));
         let chances = likely.clone().map(|(_, chance)| chance).take(self.landing.places());
-        let copies = esker_plan::guesses::copies(&costs, best.len(), chances, due - busy);
+        let copies = esker_plan::guesses::copies(&costs, best.len(), chances, [busy, due]);
         let copied = likely.take(copies).map(|(expert, _)| expert);
         let left = missing.iter().filter(|it| copied.clone().all(|expert| expert != it.expert));
         let mut left = left.filter(|it| self.trust.is_worth_preparing(it.rank)).map(|it| weights(it.expert));

@@ -22,6 +22,7 @@ pub struct Uses {
     pub link_misses: u64,
     pub core_misses: u64,
     pub guessed: u64,
+    pub dropped_drafts: u64,
     /// The card's own counts of `link_misses`, of `guessed`, and of overdue copies. They wrap within weeks.
     on_card: [u32; 3],
 }
@@ -238,6 +239,7 @@ impl Gpu {
         uses.link_misses += link;
         uses.core_misses += cores;
         uses.guessed += u64::from(arrived);
+        uses.dropped_drafts += u64::from(self.screening.dropped.count_ones());
         if let Some(tier) = self.tier.as_mut().filter(|_| moves_experts) {
             tier.traffic.count_misses(link, cores, tier.guesses.take_copies().saturating_sub(arrived.into()));
             tier.guesses.trust.observe_step(arrived, overdue);

@@ -33,7 +33,6 @@ pub fn pool_demand<'a>(
         scratch_bytes: blocks.scratch(Extent { span: capacity.span, chunk }, false).bytes(),
         staging_bytes: 2 * shapes.iter().map(|shape| shape.count * shape.bytes_each).max().unwrap_or(0),
         layers: shapes,
-        has_draft_layer: blocks.draft.is_some(),
         most_slots: options.most_cached_experts.unwrap_or(usize::MAX),
     }
 }

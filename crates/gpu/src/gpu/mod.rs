@@ -423,12 +423,13 @@ impl Device for Gpu {
     }
 
     fn counters(&self) -> Counters {
-        let decode::Uses { hits, link_misses, core_misses, guessed, .. } = self.uses;
+        let decode::Uses { hits, link_misses, core_misses, guessed, dropped_drafts, .. } = self.uses;
         Counters {
             hits,
             link_misses,
             core_misses,
             guessed,
+            dropped_drafts,
             peer_misses: self.tier.as_ref().map_or(0, Tier::peer_misses),
             core_keys: self.desks.as_ref().map_or(0, |desks| desks.keys),
             experts_cached: self.cache.cached(),

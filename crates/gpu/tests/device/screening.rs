@@ -30,7 +30,7 @@ fn a_dear_draft_is_dropped_with_the_rest_of_its_run_and_other_rows_keep_their_bi
         assert!(miss_seconds[1] == 0.0 && miss_seconds[2] > miss_seconds[3], "{miss_seconds:?}");
         let limit = miss_seconds[2].midpoint(miss_seconds[3]);
         let (residuals, Screening { dropped, .. }, counters) = run(&model, &options, Some(limit));
-        assert_eq!((unlimited.dropped, dropped), (0, 0b1100));
+        assert_eq!((unlimited.dropped, dropped, counters.dropped_drafts), (0, 0b1100, 2));
         for (row, (own, whole)) in residuals.iter().zip(&whole).enumerate() {
             assert!(own.iter().all(|value| value.is_finite()) && (own != whole) == (dropped >> row & 1 == 1), "{row}");
         }
