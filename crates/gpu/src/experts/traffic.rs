@@ -59,8 +59,9 @@ mod tests {
     fn admissions_get_what_misses_leave_of_a_step_and_little_of_pauses() {
         let start = Instant::now();
         let mut traffic = Traffic::new(start);
-        (0..200).for_each(|_| traffic.count_misses(3, 1, 3));
-        let spare = [10, 20, 9020, 18020].map(|ms| traffic.spare_seconds(start + Duration::from_millis(ms), 1e-3, 0.0));
+        (0..200).for_each(|_| traffic.count_misses(6, 2, 2));
+        let spare =
+            [10, 20, 9020, 18020].map(|ms| traffic.spare_seconds(start + Duration::from_millis(ms), 0.75e-3, 0.0));
         assert_eq!(spare.map(|seconds| (1e3 * seconds).round()), [0.0, 3.0, 3.0, 183.0]);
         assert!((traffic.cores_share() - 0.25).abs() < 0.01);
     }
