@@ -38,19 +38,19 @@ pub struct Step {
     pub saves: Vec<Save>,
     /// Once this is set, a device may give up a step that is no decode step, with `Error::Interrupted`.
     pub interrupt: Option<Arc<AtomicBool>>,
-    /// A device may drop a draft whose `Screening::miss_seconds` pass this. A draft is a tentative run's row after its first.
+    /// A device may drop a draft whose `Screening::least_seconds` pass this. A draft is a tentative run's row after its first.
     pub most_miss_seconds: Option<f32>,
 }
 
-/// The share of its layers in which a device counts the misses of drafts.
-pub const SCREENED_SHARE: f32 = 1.0 / 6.0;
-
-/// What a decode step with drafts has found in those layers.
+/// What a decode step with drafts has found about their missed experts.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Screening {
-    /// By row: what its missed experts would add to the whole step, apart from those that earlier rows miss too.
+    /// By row: what its misses add to a whole step, going by the layers that it has passed. Those that an earlier row
+    /// has too do not count.
     pub miss_seconds: [f32; DECODE_ROWS],
-    /// A bit for each row that got no experts from then on. Such rows end their runs, their results are finite but
+    /// The most that they were sure to add, after any of the earlier layers.
+    pub least_seconds: [f32; DECODE_ROWS],
+    /// A bit for each row that got no experts from some layer on. Such rows end their runs, their results are finite but
     /// wrong, and they must not be kept.
     pub dropped: u32,
 }
@@ -63,8 +63,11 @@ impl Screening {
 
     /// Of a step that has passed through both devices. Each keeps to the limit on its own.
     pub fn join(self, other: Self) -> Self {
-        let miss_seconds = std::array::from_fn(|row| self.miss_seconds[row].max(other.miss_seconds[row]));
-        Self { miss_seconds, dropped: self.dropped | other.dropped }
+        Self {
+            miss_seconds: std::array::from_fn(|row| self.miss_seconds[row] + other.miss_seconds[row]),
+            least_seconds: std::array::from_fn(|row| self.least_seconds[row].max(other.least_seconds[row])),
+            dropped: self.dropped | other.dropped,
+        }
     }
 }
 

@@ -5,7 +5,6 @@
 #include "jobs.cuh"
 #include "landing.cuh"
 #include "routing.cuh"
-#include "screening.cuh"
 #include "streams.cuh"
 
 // In RAM that both sides see. The card posts a ticket last, and the host answers with the same ticket last.
@@ -101,11 +100,15 @@ extern "C" __global__ void __launch_bounds__(256) choose(const ChooseParameters 
     const Promise own_promise = Promises::own(p.board);
     for (u32 e = use; e < EXPERTS; e += 256) table[e] = __ldcg(p.table + e), rows_of[e] = 0;
     for (u32 i = use; i <= uses; i += 256) link_share[i] = p.link_share[i];
+    const bool screens = p.screen_role != SCREEN_NONE;
+    Screen screen = {};
+    RowMisses so_far = {};
     if (use < 32) {
+        if (screens) screen = *p.screen;
         // The layer before has chosen long ago.
-        const u32 so_far = p.screen_role > SCREEN_STARTS && use < p.rows ? __ldcg(p.handshake->row_misses + use) : 0;
-        const u32 rows = p.screen_role == SCREEN_DROPS ? dropped_rows(*p.screen, so_far) : 0;
-        if (use < 16) row_misses[use] = so_far;
+        if (p.screen_role == SCREEN_GOES_ON && use < p.rows) so_far = load_misses(p.handshake->rows + use);
+        const u32 rows = dropped_rows(screen, so_far);
+        if (use < 16) row_misses[use] = 0;
         if (use == 0) core_rows = 0, dropped = rows;
     }
     __syncthreads();
@@ -129,14 +132,13 @@ extern "C" __global__ void __launch_bounds__(256) choose(const ChooseParameters 
     __syncthreads();
 
     const bool active = use < uses && !(dropped >> use / USED & 1);
-    const bool is_counted = p.screen_role == SCREEN_STARTS || p.screen_role == SCREEN_COUNTS;
     const u32 expert = active ? chosen[use] : 0, total = __popc(rows_of[expert]);
     const u32 earlier = __popc(rows_of[expert] & ((1u << min(use / USED, 16u)) - 1));
     const u64 entry = table[expert];
     const bool leads = active && earlier == 0, leads_miss = leads && (entry & IN_RAM);
-    if (is_counted && leads_miss) atomicAdd(&row_misses[use / USED], 1u);
+    if (screens && leads_miss) atomicAdd(&row_misses[use / USED], 1u);
     const u32 misses = __syncthreads_count(leads_miss);
-    if (is_counted && use < p.rows) p.handshake->row_misses[use] = row_misses[use];
+    if (screens && use < p.rows && !(dropped >> use & 1)) p.handshake->rows[use] = so_far.after_layer(row_misses[use], screen);
 
     Seat seat = {(u8)use, 0, false};
     u32 listed = uses, heavy = 0, core_uses = 0, over_link = 0, on_their_way = 0, promised_place = LANDING_PLACES;

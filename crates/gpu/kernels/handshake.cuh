@@ -1,6 +1,6 @@
 // How kernels wait for the cores.
 #pragma once
-#include "intrinsics.cuh"
+#include "screening.cuh"
 
 // On the card, for the whole of a step.
 struct Handshake {
@@ -10,7 +10,7 @@ struct Handshake {
     u32 link_uses;
     u32 arrived, overdue;  // experts that were wanted after their copy had been promised
     u32 watched, answered; // the last ticket for which a block has watched the mailbox, and that it has seen there
-    u32 row_misses[16];    // see `screening.cuh`
+    RowMisses rows[16];
 };
 
 // Windows resets a card that is busy for two seconds.

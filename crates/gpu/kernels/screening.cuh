@@ -1,19 +1,38 @@
-// Drops the drafts that have missed too many experts in a step's first layers. `screening.rs` is the host's side.
+// Drops the drafts that keep missing too many experts. `screening.rs` is the host's side.
 #pragma once
 #include "intrinsics.cuh"
 
 // A layer's part in that.
-enum ScreenRole : u32 { SCREEN_NONE, SCREEN_STARTS, SCREEN_COUNTS, SCREEN_DROPS };
+enum ScreenRole : u32 { SCREEN_NONE, SCREEN_STARTS, SCREEN_GOES_ON };
 
 // Among a step's tables.
 struct Screen {
-    u32 drafts;  // a bit for each row
-    u32 most_misses;
+    u32 drafts;       // a bit for each row
+    float most_rate;  // of misses a layer
+    u32 most_layers;  // after which dropping saves too little
+};
+
+// A row's misses, apart from those that an earlier row has too, in the layers where it has had experts.
+struct alignas(8) RowMisses {
+    u16 misses, layers;
+    float least_rate;  // the highest that it has been sure to have at least
+
+    DEVICE RowMisses after_layer(u32 more, Screen screen) const {
+        // The rate of which this count lies 1.5 standard deviations above the mean.
+        const float root = sqrtf(misses + more + 0.5625f) - 0.75f, rate = root * root / (layers + 1);
+        return {(u16)(misses + more), (u16)(layers + 1), layers < screen.most_layers ? fmaxf(least_rate, rate) : least_rate};
+    }
 };
 
 // A bit for each draft that is past the limit, or follows such a one in its run. A warp calls this, a lane for each row.
-DEVICE u32 dropped_rows(Screen screen, u32 own_misses) {
-    const u32 past = __ballot_sync(ALL_LANES, own_misses > screen.most_misses) & screen.drafts;
+DEVICE u32 dropped_rows(Screen screen, RowMisses own) {
+    const u32 past = __ballot_sync(ALL_LANES, own.least_rate > screen.most_rate) & screen.drafts;
     // The carry passes through the rest of a run, and ends at the next one's first row.
     return (((screen.drafts + past) ^ screen.drafts) | past) & screen.drafts;
+}
+
+// Past the multiprocessor's own cache.
+DEVICE RowMisses load_misses(const RowMisses* from) {
+    const u64 word = __ldcg((const u64*)from);
+    return {(u16)word, (u16)(word >> 16), __uint_as_float(word >> 32)};
 }

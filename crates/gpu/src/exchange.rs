@@ -12,7 +12,7 @@ use crate::entry::Entry;
 use crate::inbox::Inbox;
 use crate::rows::CardRow;
 use crate::scratch::Scratch;
-use crate::screening::Screen;
+use crate::screening::{RowMisses, Screen};
 use crate::sequences::Sequences;
 
 /// The most changes to the expert table that travel with a step.
@@ -41,7 +41,7 @@ pub struct Handshake {
     pub overdue: u32,
     watched: u32,
     answered: u32,
-    pub row_misses: [u32; DECODE_ROWS],
+    pub rows: [RowMisses; DECODE_ROWS],
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]

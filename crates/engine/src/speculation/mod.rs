@@ -88,9 +88,7 @@ impl Speculator {
         let (window, sound) = (&mut self.windows[run], screening.sound_rows(rows.clone()));
         let right = window.drafts.iter().zip(drawn).take_while(|&(draft, &token)| draft.token == token).count();
         window.dropped = (sound < rows.len()).then(|| sound - 1);
-        // Nothing is known of the drafts after a right one that was dropped, or that ended the reply.
-        let judged = if right == drawn.len() { rows.len().min(1 + right) } else { rows.len() };
-        self.screen.record(&screening.miss_seconds[rows][..judged], right);
+        self.screen.record(screening, rows, right, right < drawn.len());
     }
 
     /// What the model drew for run number `run`, as far as its drafts stood.

@@ -1,9 +1,12 @@
-//! Which drafts a card should drop after its first layers: those whose missed experts cost more than they may gain.
+//! Which drafts a card should drop on their way through its layers: those that miss so many experts that they are likely
+//! to be wrong, as the last drafts have shown.
 //!
-//! The limit is the one that would have saved most on the last drafts. A dropped draft is still judged by the token that
-//! is drawn in its place, so a limit that is too low corrects itself.
+//! The limit is the one that would have saved most on those. A dropped draft is still judged by the token that is drawn
+//! in its place. Where misses say nothing of that, each right one that is dropped raises the limit, until none is.
 
-use esker_device::SCREENED_SHARE;
+use std::ops::Range;
+
+use esker_device::Screening;
 
 /// Drafts that are remembered.
 const MEMORY: usize = 256;
@@ -11,17 +14,22 @@ const MEMORY: usize = 256;
 /// The rows that are no drafts are a mean over about so many.
 const PLAIN_MEMORY: f32 = 32.0;
 
+/// Of a dropped draft's misses, those that it has not had yet.
+const SPARED_SHARE: f32 = 0.8;
+
 #[derive(Clone, Copy)]
 struct Outcome {
-    miss_seconds: f32,
-    /// That would have been lost with it: its own, and those of the right drafts after it.
+    /// Any lower limit would have dropped it.
+    limit: f32,
+    /// What that would have saved; or else the tokens lost, which are its own and those of the right drafts after it.
+    saved_seconds: f32,
     tokens: u8,
     /// Counts the drafts, around `MEMORY`.
     turn: u16,
 }
 
 pub(super) struct Screen {
-    /// The dearest first.
+    /// By falling limit.
     outcomes: Vec<Outcome>,
     turn: u16,
     plain_miss_seconds: f32,
@@ -32,19 +40,24 @@ impl Screen {
         Self { outcomes: Vec::with_capacity(MEMORY), turn: 0, plain_miss_seconds: 0.0 }
     }
 
-    /// A run's rows, of whose drafts the first so many were `right`.
-    pub fn record(&mut self, miss_seconds: &[f32], right: usize) {
-        let [plain, drafts @ ..] = miss_seconds else { return };
-        if drafts.is_empty() || self.outcomes.is_empty() && drafts.iter().all(|&seconds| seconds == 0.0) {
+    /// A run had these `rows`. So many of its drafts were `right`, and the next may be known to be wrong. Later ones fall
+    /// with that, whatever they miss.
+    pub fn record(&mut self, screening: &Screening, rows: Range<usize>, right: usize, is_next_wrong: bool) {
+        let Screening { miss_seconds, least_seconds, dropped } = screening;
+        if rows.len() == 1 || miss_seconds[rows.clone()].iter().all(|&seconds| seconds == 0.0) {
             return;
         }
-        self.plain_miss_seconds += (plain - self.plain_miss_seconds) / PLAIN_MEMORY;
-        for (index, &miss_seconds) in drafts.iter().enumerate() {
+        self.plain_miss_seconds += (miss_seconds[rows.start] - self.plain_miss_seconds) / PLAIN_MEMORY;
+        let right = right.min(rows.len() - 1);
+        for (index, row) in rows.skip(1).take(right + usize::from(is_next_wrong)).enumerate() {
             self.turn = (self.turn + 1) % MEMORY as u16;
             self.outcomes.retain(|outcome| outcome.turn != self.turn);
-            let (tokens, turn) = (right.min(drafts.len()).saturating_sub(index) as u8, self.turn);
-            let place = self.outcomes.partition_point(|outcome| outcome.miss_seconds > miss_seconds);
-            self.outcomes.insert(place, Outcome { miss_seconds, tokens, turn });
+            let (tokens, is_wrong) = ((right - index) as u8, index == right);
+            // A wrong draft that was dropped would have gone on to pass higher limits.
+            let limit = if is_wrong && dropped >> row & 1 == 1 { miss_seconds[row] } else { least_seconds[row] };
+            let saved_seconds = if is_wrong { SPARED_SHARE * miss_seconds[row] } else { 0.0 };
+            let place = self.outcomes.partition_point(|outcome| outcome.limit > limit);
+            self.outcomes.insert(place, Outcome { limit, saved_seconds, tokens, turn: self.turn });
         }
     }
 
@@ -55,10 +68,9 @@ impl Screen {
         let loss = plain_seconds * plain_seconds / (plain_seconds + self.plain_miss_seconds);
         let (mut gain, mut best) = (0.0, (0.0, None));
         for pair in self.outcomes.windows(2) {
-            let Outcome { miss_seconds, tokens, .. } = pair[0];
-            gain += if tokens == 0 { (1.0 - SCREENED_SHARE) * miss_seconds } else { -loss * f32::from(tokens) };
-            if gain > best.0 && miss_seconds > pair[1].miss_seconds {
-                best = (gain, Some(miss_seconds.midpoint(pair[1].miss_seconds)));
+            gain += pair[0].saved_seconds - loss * f32::from(pair[0].tokens);
+            if gain > best.0 && pair[0].limit > pair[1].limit {
+                best = (gain, Some(pair[1].limit));
             }
         }
         best.1
@@ -71,27 +83,34 @@ mod tests {
 
     use super::*;
 
-    /// Drafts that are right so often, and whose misses lie evenly within these bounds if right and if wrong. A step of
-    /// one row takes 1, and has no misses.
-    fn limit_after((screen, random): &mut (Screen, Random), chance: f32, bounds: [[f32; 2]; 2]) -> Option<f32> {
-        for _ in 0..MEMORY {
-            let is_right = random.uniform() < chance;
-            let [least, most] = bounds[usize::from(!is_right)];
-            screen.record(&[0.0, least + (most - least) * random.uniform()], is_right.into());
+    /// Four drafts in five are right. Their misses lie evenly within these bounds if they are, and if they are not. A
+    /// step of one row takes 1. Returns the share of the right ones that is dropped, and that of the wrong ones.
+    fn shares_dropped(screen: &mut Screen, bounds: [[f32; 2]; 2]) -> [f32; 2] {
+        let (mut random, mut dropped, mut all) = (Random::new(1), [0.0; 2], [0.0; 2]);
+        for turn in 0..2000 {
+            let wrong = usize::from(random.uniform() < 0.2);
+            let ([least, most], mut screening) = (bounds[wrong], Screening::default());
+            let seconds = least + (most - least) * random.uniform();
+            let passed = screen.limit(1.0).filter(|&limit| 0.8 * seconds > limit);
+            screening.miss_seconds[..2].copy_from_slice(&[0.3, seconds]);
+            screening.least_seconds[1] = passed.map_or(0.8 * seconds, |limit| (1.1 * limit).min(0.8 * seconds));
+            screening.dropped = 2 * u32::from(passed.is_some());
+            screen.record(&screening, 0..2, 1 - wrong, wrong == 1);
+            if turn >= MEMORY {
+                (dropped[wrong], all[wrong]) = (dropped[wrong] + f32::from(passed.is_some()), all[wrong] + 1.0);
+            }
         }
-        screen.limit(1.0)
+        [dropped[0] / all[0], dropped[1] / all[1]]
     }
 
     #[test]
-    fn drafts_are_dropped_only_where_that_would_have_paid() {
-        let screen = &mut (Screen::new(), Random::new(1));
-        let apart = limit_after(screen, 0.8, [[0.0, 0.5], [0.7, 2.0]]).unwrap();
-        assert!((0.5..0.7).contains(&apart), "{apart}");
-        assert_eq!(limit_after(screen, 0.9, [[0.0, 0.5]; 2]).filter(|&limit| limit < 0.48), None);
-        // With even chances, dropping a draft with misses of s gains 5 s / 12 − 1 / 2, which is nothing at s = 1.2.
-        let gain = |limit: f32| 5.0 / 24.0 * (16.0 - limit * limit) - 0.5 * (4.0 - limit);
-        let alike = [(); 8].map(|()| limit_after(screen, 0.5, [[0.0, 4.0]; 2]).unwrap());
-        assert!(alike.map(gain).iter().sum::<f32>() > 8.0 * 0.9 * gain(1.2), "{alike:?}");
-        assert_eq!(limit_after(screen, 0.5, [[0.0; 2]; 2]), None);
+    fn drafts_are_dropped_only_while_their_misses_tell_the_wrong_ones() {
+        let screen = &mut Screen::new();
+        for _ in 0..2 {
+            let [right, wrong] = shares_dropped(screen, [[0.1, 0.5], [0.45, 1.0]]);
+            assert!(right < 0.04 && wrong > 0.85, "{right} {wrong}");
+            let [right, _] = shares_dropped(screen, [[0.1, 0.5]; 2]);
+            assert!(right < 0.01, "{right}");
+        }
     }
 }

@@ -184,8 +184,8 @@ impl Device for Ledger {
                 let mut stamp = stamp_of(step, row, index);
                 if let Some(dropped) = log.dropped.as_mut().filter(|_| run.is_tentative && index > run.start) {
                     let is_right = stamp == token_for(hash);
-                    let seconds = if is_right && (hash >> 40) % 8 > 0 { 0.0 } else { 1.0 };
-                    self.screening.miss_seconds[row] = seconds;
+                    let seconds = if is_right && (hash >> 40) % 8 > 0 { 0.1 } else { 1.0 };
+                    (self.screening.miss_seconds[row], self.screening.least_seconds[row]) = (seconds, seconds);
                     if step.most_miss_seconds.is_some_and(|most| seconds > most)
                         || self.screening.dropped >> (row - 1) & 1 == 1
                     {

@@ -3,12 +3,15 @@
 //! The host changes both, and the card sees that between steps or in stream order. A decode step itself changes only
 //! what `Vacancies` has offered it. Layers count from the card's first.
 
+mod lending;
+
 use std::ops::Range;
 
 use esker_device::{Cores, Result};
 use esker_model::Layer;
 use esker_plan::cache::Popularity;
 use esker_plan::pool::{LayerExperts, Slot};
+pub use lending::Lending;
 
 use super::{IN_RAM, Store, Tier, experts_of, read_expert};
 use crate::driver::{DeviceBuffer, Stream};
@@ -219,13 +222,19 @@ impl Cache {
         self.slots_within(addresses) == self.live
     }
 
-    /// The most experts that a layer would lack, in bytes, with at most `most` counted and only `addresses` for slots.
-    pub fn most_missing_bytes(&self, addresses: Range<u64>, most: usize) -> usize {
+    /// The most experts that one of the first `layers` would lack, in bytes, with at most `most` counted and only
+    /// `addresses` for slots.
+    pub fn most_missing_bytes(&self, layers: usize, addresses: Range<u64>, most: usize) -> usize {
         let mut missing: Vec<_> = self.shapes.iter().map(|shape| shape.count).collect();
         for slot in self.slots_within(addresses).filter(|&slot| self.holders[slot].is_some()) {
             missing[self.slots[slot].layer] -= 1;
         }
-        missing.iter().zip(&self.shapes).map(|(&count, shape)| count.min(most) * shape.bytes_each).max().unwrap_or(0)
+        missing[..layers]
+            .iter()
+            .zip(&self.shapes)
+            .map(|(&count, shape)| count.min(most) * shape.bytes_each)
+            .max()
+            .unwrap_or(0)
     }
 
     /// Keeps the slots within `addresses`. An expert outside them moves inside, in `stream`, if a colder one can go

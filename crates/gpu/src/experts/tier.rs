@@ -15,7 +15,7 @@ use super::guesses::Sources;
 use super::mailbox::{MOST_USES, Mailbox};
 use super::streaming::Streaming;
 use super::traffic::Traffic;
-use super::{Cache, Guesses, Peer, Profile, Store, Vacancies, costs, experts_of, shapes};
+use super::{Cache, Guesses, Lending, Peer, Profile, Store, Vacancies, costs, experts_of, shapes};
 use crate::driver::{Context, Stream};
 use crate::link::{Link, flush};
 
@@ -37,6 +37,8 @@ pub struct Tier {
     /// Kept, since freeing its pinned RAM would wait for the card that waits for the cores.
     failed_peer: Option<Peer>,
     vacancies: Vacancies,
+    /// If the last layer drafts.
+    pub lending: Option<Lending>,
     pub guesses: Guesses,
     /// The guesses' mean chance in the card's table of shares. It is 0 while steps make none.
     guess_chance: f64,
@@ -84,6 +86,7 @@ impl Tier {
             mailbox: Mailbox::new(context, model.width, most_uses)?,
             vacancies: Vacancies::new(context, shapes.len())?,
             streaming: Streaming::new(context, capacity.span * most_used, most_uses, most_experts)?,
+            lending: None,
             peer: None,
             failed_peer: None,
             popularity,
@@ -245,6 +248,7 @@ impl Tier {
         if cache.cached() == cache.experts() {
             return Ok(());
         }
+        self.lending.iter_mut().for_each(|lending| lending.settle(cache, &self.store, &self.popularity));
         self.free_slots.iter_mut().enumerate().for_each(|(layer, free)| *free = cache.free_slots(layer));
         let Some((costs, bytes)) = self.largest_expert() else { return Ok(()) };
         let page_seconds = self.page_seconds(self.own_layers());

@@ -8,7 +8,7 @@ use crate::entry::Entry;
 use crate::exchange::{Exchange, Handshake};
 use crate::experts::Tier;
 use crate::scratch::Pass;
-use crate::screening::{Screen, ScreenRole};
+use crate::screening::Screen;
 
 /// Graphs take memory on the card, so only those of 28 kinds of step are kept. An n-gram layer cuts each in two.
 pub fn most_recordings(has_ngram: bool) -> usize {
@@ -76,7 +76,7 @@ impl Gpu {
         }
         self.serve(Exchange::is_routed)?;
         // The card is now at the output head or done, and waits for nothing that the host does.
-        self.screening = screen.outcome(&self.exchange.handshake().row_misses);
+        self.screening = screen.outcome(&self.exchange.handshake().rows);
         let uses = self.note_routing(ops, pass.rows)?;
         if let Some(tier) = &mut self.tier {
             if std::mem::take(&mut self.guesses) {
@@ -86,6 +86,8 @@ impl Gpu {
             if moves_experts {
                 tier.admit(&mut self.cache, &mut self.link, &self.queue.stream)?;
                 tier.offer_slots(&self.cache);
+            } else if let Some(lending) = &mut tier.lending {
+                lending.count_round();
             }
         }
         self.finish()?;
@@ -210,14 +212,15 @@ impl Gpu {
 
     /// Returns the step's uses of experts.
     fn note_routing(&mut self, ops: &[Op], rows: usize) -> Result<u64> {
-        let mut all = 0;
+        let (mut all, mut passed, dropped) = (0, 0, self.screening.dropped);
+        let counts = self.exchange.handshake().rows;
         for &op in ops {
             let Op::Experts(layer) = op else { continue };
             let layer = layer - self.blocks.range.start;
             let (used, first) = (expert_block(&self.blocks, layer)?.used, rows * self.uses_before[layer]);
-            let dropped = self.screening.dropped;
-            let has_run = dropped == 0 || self.screen_role(layer) != ScreenRole::Drops;
-            all += (used * (rows - if has_run { 0 } else { dropped.count_ones() as usize })) as u64;
+            all +=
+                (used * (0..rows).filter(|&row| dropped >> row & 1 == 0 || passed < counts[row].layers).count()) as u64;
+            passed += 1;
             self.last_routing = self.exchange.routing_address() + 4 * first as u64;
             if let Some(tier) = &mut self.tier {
                 let routing = &self.exchange.routing()[first..][..rows * used];

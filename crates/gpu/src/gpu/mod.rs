@@ -158,16 +158,16 @@ impl Gpu {
             boards: [layer, layer + DISTANCE].map(board),
             landing: self.landing(),
             screen: self.exchange.screen_address(),
-            screen_role: if keeps && rows > 1 { self.screen_role(layer) } else { ScreenRole::None },
+            screen_role: match keeps && rows > 1 {
+                false => ScreenRole::None,
+                true if self.uses_before[layer] == 0 => ScreenRole::Starts,
+                true => ScreenRole::GoesOn,
+            },
             slow_reads: self
                 .ballast_kernel
                 .zip(self.queue.stream.context().ballast())
                 .map(|(kernel, ballast)| SlowReads::new(kernel, ballast, self.cache.shapes[layer].bytes_each)),
         }
-    }
-
-    fn screen_role(&self, layer: usize) -> ScreenRole {
-        ScreenRole::new(self.expert_layers().take_while(|&own| own < layer).count(), self.expert_layers().count())
     }
 
     /// Of the trunk.

@@ -25,7 +25,7 @@ use crate::catalog::{Catalog, Hardware};
 use crate::compiler::{Compiler, KernelSpec};
 use crate::driver::{Context, DeviceBuffer, Stream};
 use crate::exchange::{Exchange, ExchangeKernels};
-use crate::experts::{self, Cache, Guesses, Profile, Store, Tier, experts_of};
+use crate::experts::{self, Cache, Guesses, Lending, Profile, Store, Tier, experts_of};
 use crate::link::{Link, PIECE_BYTES};
 use crate::mixer::CacheShape;
 use crate::sampling::Sampler;
@@ -246,6 +246,11 @@ impl Gpu {
             self.load_tier(&layout.slots, loaded)?;
         }
         self.cache.lay_out(self.pool.address(), layout.slots, self.tier.as_ref().map(|tier| &tier.store));
+        if let Some(tier) = &mut self.tier {
+            // Where RAM lacks experts, it holds those for which their layer has no slot.
+            let may_lend = self.blocks.draft.is_some() && tier.store.lacking_bytes() == 0;
+            tier.lending = may_lend.then(|| Lending::new(&self.cache));
+        }
         self.link.stream.synchronize()?;
         if needs_tier {
             self.prepare_for_misses()?;

@@ -74,9 +74,12 @@ impl Gpu {
         if let Some(tier) = &mut self.tier {
             let layer_seconds = self.pace.prompt_row_seconds * rows as f64;
             let most = tier.most_staged(rows, layer_seconds);
+            // Only decode steps run the draft layer's experts.
+            let layers = self.blocks.layers.len() - usize::from(self.blocks.draft.is_some());
             // The areas push more experts out, which then need room in them too.
             loop {
-                let needed = self.cache.most_missing_bytes(self.sequences.end()..start - 2 * area_bytes as u64, most);
+                let needed =
+                    self.cache.most_missing_bytes(layers, self.sequences.end()..start - 2 * area_bytes as u64, most);
                 if needed <= area_bytes {
                     break;
                 }

@@ -1,7 +1,8 @@
-//! Experts that cross the link in a decode step stay on the card.
+//! Experts that cross the link in a decode step stay on the card, and the slots that the draft layer has.
 
 use esker_device::conformance::{Formats, Schedule, Shape};
-use esker_device::{Device, Draw, Input, Op, PageId, StateId, Step, drafting};
+use esker_device::{Device, Draw, Input, Op, PageId, StateId, Step, View, drafting};
+use esker_gpu::Options;
 
 use crate::{caching, one_page, open, rig};
 
@@ -41,4 +42,32 @@ fn a_step_that_drafts_takes_no_slots() {
         assert_eq!(gpu.counters().admissions, before);
     }
     assert!(gpu.counters().link_misses > 8);
+}
+
+#[test]
+fn the_draft_layer_lends_its_slots_while_it_rests_and_no_bit_changes() {
+    let model = Shape { layers: 1, ..Shape::SMALL_MOE }.build_with_draft(Formats::PUBLISHED, 1);
+    let rig = rig(86);
+    let mut gpus =
+        [caching(8, Some(1.0)), Options::default()].map(|it| open(&rig, &model, &one_page(&model, 16), &it).unwrap());
+    let (experts, guess) = ([Op::Experts(0)], drafting(&model, false));
+    // Runs so many steps, and returns the experts that each layer then has on the card.
+    let mut cached_after = |steps: u32, kinds: &[&[Op]]| {
+        for (token, ops) in (0..steps).flat_map(|token| kinds.iter().map(move |&ops| (token, ops))) {
+            let mut step = Step::default();
+            step.push_run(&[token], 0..1, &[PageId(0)], StateId(0));
+            step.draws.extend(ops.contains(&Op::Guess).then(|| Draw::greedy(0)));
+            let [found, expected] = gpus.each_mut().map(|gpu| {
+                let mut residual = vec![0f32; model.width];
+                gpu.run(&step, Input::Embeddings, ops, &mut [0]).and_then(|()| gpu.residual(&mut residual)).unwrap();
+                residual
+            });
+            assert!(found == expected, "{ops:?} at {token}");
+        }
+        let mut view = View::default();
+        gpus[0].view(&mut view);
+        [0, 1].map(|layer| view.experts.iter().filter(|it| it.layer == layer && it.on_card).count())
+    };
+    assert_eq!(cached_after(100, &[&experts]), [7, 1]);
+    assert_eq!(cached_after(50, &[&experts, &guess]), [4, 4]);
 }

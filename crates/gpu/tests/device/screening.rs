@@ -1,4 +1,4 @@
-//! Drafts that miss too many experts in the first layers, and get none after them.
+//! Drafts that keep missing too many experts, and get none from then on.
 
 use esker_device::conformance::{Formats, Shape};
 use esker_device::{Capacity, Counters, Device, Input, PageId, Screening, StateId, Step, forward};
@@ -32,17 +32,19 @@ fn a_dear_draft_is_dropped_with_the_rest_of_its_run_and_other_rows_keep_their_bi
         let rig = rig(86);
         let gpu = &mut for_two(&rig, &model, &options);
         let (whole, unlimited, before) = run(gpu, &model, None);
-        let miss_seconds = unlimited.miss_seconds;
+        let least = unlimited.least_seconds;
         // The same token uses the same experts at first, and an expert counts for the first row that misses it.
-        assert!(miss_seconds[1] == 0.0 && miss_seconds[2] > miss_seconds[3], "{miss_seconds:?}");
-        let limit = miss_seconds[2].midpoint(miss_seconds[3]);
+        assert!(least[1] == 0.0 && least[2] > least[3], "{least:?}");
+        let limit = least[2].midpoint(least[3]);
         let (residuals, Screening { dropped, .. }, counters) = run(gpu, &model, Some(limit));
         assert_eq!((unlimited.dropped, dropped, counters.dropped_drafts), (0, 0b1100, 2));
         for (row, (own, whole)) in residuals.iter().zip(&whole).enumerate() {
             assert!(own.iter().all(|value| value.is_finite()) && (own != whole) == (dropped >> row & 1 == 1), "{row}");
         }
         let misses = |counters: Counters| counters.link_misses + counters.core_misses;
-        assert_eq!((counters.hits, 28 * (misses(counters) - misses(before))), (0, (28 - 2 * 3) * misses(before)));
+        // Of seven rows in four layers, two are spared the last two or three.
+        let spared = 28 * (2 * misses(before) - misses(counters)) / misses(before);
+        assert!(counters.hits == 0 && [4, 6].contains(&spared), "{counters:?}");
     }
 }
 
