@@ -14,15 +14,15 @@ const MEMORY: usize = 256;
 /// The rows that are no drafts are a mean over about so many.
 const PLAIN_MEMORY: f32 = 32.0;
 
-/// Of a dropped draft's misses, those that it has not had yet.
-const SPARED_SHARE: f32 = 0.8;
+/// The misses that a draft has had by the time that it is dropped, as a share of the limit.
+const PAID_SHARE: f32 = 0.5;
 
 #[derive(Clone, Copy)]
 struct Outcome {
     /// Any lower limit would have dropped it.
     limit: f32,
-    /// What that would have saved; or else the tokens lost, which are its own and those of the right drafts after it.
-    saved_seconds: f32,
+    miss_seconds: f32,
+    /// Lost with it: its own if it was right, and those of the right drafts after it.
     tokens: u8,
     /// Counts the drafts, around `MEMORY`.
     turn: u16,
@@ -55,9 +55,8 @@ impl Screen {
             let (tokens, is_wrong) = ((right - index) as u8, index == right);
             // A wrong draft that was dropped would have gone on to pass higher limits.
             let limit = if is_wrong && dropped >> row & 1 == 1 { miss_seconds[row] } else { least_seconds[row] };
-            let saved_seconds = if is_wrong { SPARED_SHARE * miss_seconds[row] } else { 0.0 };
             let place = self.outcomes.partition_point(|outcome| outcome.limit > limit);
-            self.outcomes.insert(place, Outcome { limit, saved_seconds, tokens, turn: self.turn });
+            self.outcomes.insert(place, Outcome { limit, miss_seconds: miss_seconds[row], tokens, turn: self.turn });
         }
     }
 
@@ -66,9 +65,13 @@ impl Screen {
         // A lost token has the same misses in a step of its own, so it loses the rest of that step. Misses partly hide
         // behind the rest, which is why their time is not just taken off.
         let loss = plain_seconds * plain_seconds / (plain_seconds + self.plain_miss_seconds);
-        let (mut gain, mut best) = (0.0, (0.0, None));
+        let (mut sum, mut wrong, mut best) = (0.0, 0.0, (0.0, None));
         for pair in self.outcomes.windows(2) {
-            gain += pair[0].saved_seconds - loss * f32::from(pair[0].tokens);
+            match pair[0].tokens {
+                0 => (sum, wrong) = (sum + pair[0].miss_seconds, wrong + 1.0),
+                tokens => sum -= loss * f32::from(tokens),
+            }
+            let gain = sum - wrong * PAID_SHARE * pair[1].limit;
             if gain > best.0 && pair[0].limit > pair[1].limit {
                 best = (gain, Some(pair[1].limit));
             }
