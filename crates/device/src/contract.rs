@@ -76,7 +76,7 @@ pub struct Counters {
     pub peer_misses: u64,
     /// Tokens in RAM that the cores have attended to for a card, over all rows and layers.
     pub core_keys: u64,
-    /// Rows of drafts that were given up after the first layers.
+    /// Drafts that any stage has dropped. Only a pipeline counts them.
     pub dropped_drafts: u64,
     /// Experts on the card now, and experts in the device's layers.
     pub experts_cached: usize,

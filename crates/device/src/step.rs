@@ -64,7 +64,7 @@ impl Screening {
     /// Of a step that has passed through both devices. Each keeps to the limit on its own.
     pub fn join(self, other: Self) -> Self {
         Self {
-            miss_seconds: std::array::from_fn(|row| self.miss_seconds[row] + other.miss_seconds[row]),
+            miss_seconds: std::array::from_fn(|row| self.miss_seconds[row].max(other.miss_seconds[row])),
             least_seconds: std::array::from_fn(|row| self.least_seconds[row].max(other.least_seconds[row])),
             dropped: self.dropped | other.dropped,
         }

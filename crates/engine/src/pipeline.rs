@@ -34,6 +34,7 @@ pub struct Pipeline {
     front: Option<ahead::Front>,
     residual_width: usize,
     vocabulary: usize,
+    dropped_drafts: u64,
     tower: Option<Box<dyn TowerDevice>>,
 }
 
@@ -80,6 +81,7 @@ impl Pipeline {
             front: None,
             residual_width: model.residual_width(),
             vocabulary: model.vocabulary(),
+            dropped_drafts: 0,
             tower: None,
         }
     }
@@ -113,7 +115,9 @@ impl Pipeline {
     pub fn run(&mut self, step: &Step, tokens: &mut [u32]) -> Result<()> {
         self.first_row = 0;
         self.handed_over.resize(if self.has_several_stages() { step.rows.len() * self.residual_width } else { 0 }, 0.0);
-        run_stages(&mut self.devices, &self.ops, step, false, &mut self.handed_over, tokens)
+        run_stages(&mut self.devices, &self.ops, step, false, &mut self.handed_over, tokens)?;
+        self.dropped_drafts += u64::from(self.screening().dropped.count_ones());
+        Ok(())
     }
 
     /// Of the last `run`.
@@ -183,7 +187,7 @@ impl Pipeline {
 
     /// Summed over the stages.
     pub fn counters(&self) -> Counters {
-        let mut sum = Counters::default();
+        let mut sum = Counters { dropped_drafts: self.dropped_drafts, ..Counters::default() };
         for counters in self.devices.iter().map(|device| device.counters()) {
             sum.hits += counters.hits;
             sum.link_misses += counters.link_misses;
@@ -191,7 +195,6 @@ impl Pipeline {
             sum.guessed += counters.guessed;
             sum.peer_misses += counters.peer_misses;
             sum.core_keys += counters.core_keys;
-            sum.dropped_drafts = sum.dropped_drafts.max(counters.dropped_drafts);
             sum.experts_cached += counters.experts_cached;
             sum.experts += counters.experts;
             sum.admissions += counters.admissions;

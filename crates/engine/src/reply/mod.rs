@@ -124,7 +124,7 @@ impl Reply {
     }
 
     /// Takes what the step's draws from `rows` picked, as far as the drafts stand and the reply goes on. Returns how many
-    /// draws that was, and leaves their outcomes in `drawn`. That lacks the draws after drafts that were dropped.
+    /// draws that was, and leaves their outcomes in `drawn`. `drawn` comes without those of dropped rows.
     pub fn settle(
         &mut self,
         drawn: &mut [u32],

@@ -63,6 +63,7 @@ fn drafts_that_a_card_drops_change_no_reply_even_if_they_were_right() {
         seed += 1;
         assert!(seed < 200, "{:?}", rig.log().dropped);
     }
+    assert!(rig.engine.counters().dropped_drafts > 0);
 }
 
 #[test]

@@ -255,10 +255,10 @@ impl Guesses {
         if copies > 0 { flush(link) } else { Ok(()) }
     }
 
-    /// Once the step is routed: learns from the experts that a layer's rows have used.
-    pub fn judge(&mut self, layer: usize, routing: &[u32]) {
+    /// Once the step is routed: learns from the experts that a layer's rows have used, if all were routed there.
+    pub fn judge(&mut self, layer: usize, routing: Option<&[u32]>) {
         for Guess { expert, rank, .. } in self.missing[layer].drain(..) {
-            self.trust.observe_guess(rank, routing.contains(&expert));
+            routing.into_iter().for_each(|routing| self.trust.observe_guess(rank, routing.contains(&expert)));
         }
     }
 

@@ -22,7 +22,6 @@ pub struct Uses {
     pub link_misses: u64,
     pub core_misses: u64,
     pub guessed: u64,
-    pub dropped_drafts: u64,
     /// The card's own counts of `link_misses`, of `guessed`, and of overdue copies. They wrap within weeks.
     on_card: [u32; 3],
 }
@@ -101,7 +100,8 @@ impl Gpu {
         let Some(seconds) = self.tier.as_ref().filter(|_| step.rows.len() > 1).and_then(Tier::miss_seconds) else {
             return Screen::default();
         };
-        let layers = self.expert_layers().count();
+        let trunk = self.cache.shapes.iter().take(self.model.trunk_layers() - self.blocks.range.start);
+        let layers = trunk.filter(|shape| shape.count > 0).count();
         let own = |op: &&Op| matches!(op, Op::Experts(layer) if *layer < self.model.trunk_layers());
         if ops.iter().filter(own).count() == layers { Screen::new(step, layers, seconds) } else { Screen::default() }
     }
@@ -218,15 +218,14 @@ impl Gpu {
             let Op::Experts(layer) = op else { continue };
             let layer = layer - self.blocks.range.start;
             let (used, first) = (expert_block(&self.blocks, layer)?.used, rows * self.uses_before[layer]);
-            all +=
-                (used * (0..rows).filter(|&row| dropped >> row & 1 == 0 || passed < counts[row].layers).count()) as u64;
-            passed += 1;
+            let routed = (0..rows).filter(|&row| dropped >> row & 1 == 0 || passed < counts[row].layers).count();
+            (all, passed) = (all + (used * routed) as u64, passed + 1);
             self.last_routing = self.exchange.routing_address() + 4 * first as u64;
             if let Some(tier) = &mut self.tier {
                 let routing = &self.exchange.routing()[first..][..rows * used];
                 let sound = routing.chunks_exact(used).enumerate().filter(|(row, _)| dropped >> row & 1 == 0);
                 sound.for_each(|(_, experts)| tier.popularity.observe_token(layer, experts));
-                tier.guesses.judge(layer, routing);
+                tier.guesses.judge(layer, (routed == rows).then_some(routing));
             }
         }
         Ok(all)
@@ -242,7 +241,6 @@ impl Gpu {
         uses.link_misses += link;
         uses.core_misses += cores;
         uses.guessed += u64::from(arrived);
-        uses.dropped_drafts += u64::from(self.screening.dropped.count_ones());
         if let Some(tier) = self.tier.as_mut().filter(|_| moves_experts) {
             tier.traffic.count_misses(link, cores, tier.guesses.take_copies().saturating_sub(arrived.into()));
             tier.guesses.trust.observe_step(arrived, overdue);

@@ -170,12 +170,6 @@ impl Gpu {
         }
     }
 
-    /// Of the trunk.
-    fn expert_layers(&self) -> impl Iterator<Item = usize> {
-        let trunk = self.model.trunk_layers().saturating_sub(self.blocks.range.start);
-        (0..self.blocks.layers.len().min(trunk)).filter(|&layer| self.cache.shapes[layer].count > 0)
-    }
-
     /// The layer's block, if it can guess at the experts of a later one on this card.
     fn guesser(&self, layer: usize) -> Option<&ExpertBlock> {
         let FeedForwardBlock::Experts(block) = &self.blocks.layers.get(layer)?.ffn else { return None };
@@ -423,13 +417,13 @@ impl Device for Gpu {
     }
 
     fn counters(&self) -> Counters {
-        let decode::Uses { hits, link_misses, core_misses, guessed, dropped_drafts, .. } = self.uses;
+        let decode::Uses { hits, link_misses, core_misses, guessed, .. } = self.uses;
         Counters {
             hits,
             link_misses,
             core_misses,
             guessed,
-            dropped_drafts,
+            dropped_drafts: 0,
             peer_misses: self.tier.as_ref().map_or(0, Tier::peer_misses),
             core_keys: self.desks.as_ref().map_or(0, |desks| desks.keys),
             experts_cached: self.cache.cached(),

@@ -37,7 +37,7 @@ fn a_dear_draft_is_dropped_with_the_rest_of_its_run_and_other_rows_keep_their_bi
         assert!(least[1] == 0.0 && least[2] > least[3], "{least:?}");
         let limit = least[2].midpoint(least[3]);
         let (residuals, Screening { dropped, .. }, counters) = run(gpu, &model, Some(limit));
-        assert_eq!((unlimited.dropped, dropped, counters.dropped_drafts), (0, 0b1100, 2));
+        assert_eq!((unlimited.dropped, dropped), (0, 0b1100));
         for (row, (own, whole)) in residuals.iter().zip(&whole).enumerate() {
             assert!(own.iter().all(|value| value.is_finite()) && (own != whole) == (dropped >> row & 1 == 1), "{row}");
         }

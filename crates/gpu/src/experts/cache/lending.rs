@@ -19,9 +19,8 @@ const MOVES_A_STEP: usize = 2;
 /// The draft layer is the cache's last.
 pub struct Lending {
     rounds_a_step: f64,
-    /// The slots that it started with, and those of them that are lent.
-    own: usize,
-    lent: Vec<usize>,
+    /// The slots that it started with.
+    own: Vec<usize>,
     /// By layer: how many more slots it could fill.
     wants: Vec<usize>,
     /// The last to borrow one.
@@ -33,25 +32,26 @@ impl Lending {
     pub fn new(cache: &Cache) -> Self {
         let mut wants = Vec::from_iter(cache.shapes.iter().map(|shape| shape.count));
         cache.slots.iter().for_each(|slot| wants[slot.layer] -= 1);
-        let own = cache.slots.iter().filter(|slot| slot.layer + 1 == wants.len()).count();
-        Self { rounds_a_step: BUSY_ROUNDS, own, lent: Vec::with_capacity(own), wants, borrower: 0 }
+        let own = (0..cache.slots.len()).filter(|&slot| cache.slots[slot].layer + 1 == wants.len()).collect();
+        Self { rounds_a_step: BUSY_ROUNDS, own, wants, borrower: 0 }
     }
 
     pub fn count_round(&mut self) {
         self.rounds_a_step += 1.0 / STEPS;
     }
 
-    /// Once in each step of the other layers, when no expert is on its way to a slot.
+    /// Once in each step of the other layers, when all that is on its way to a slot has been published.
     pub fn settle(&mut self, cache: &mut Cache, store: &Store, popularity: &Popularity) {
         self.rounds_a_step -= self.rounds_a_step / STEPS;
         let (idle, drafting) = (1.0 - (self.rounds_a_step / BUSY_ROUNDS).min(1.0), self.wants.len() - 1);
-        let [least, most] = [idle, idle * (1.0 + SLACK)].map(|share| (share * self.own as f64) as usize);
         for _ in 0..MOVES_A_STEP {
-            if self.lent.len() > most {
-                let slot = self.lent.pop().expect("some are lent");
+            let live = self.own.iter().copied().filter(|slot| cache.live.contains(slot));
+            let mut lent = live.clone().filter(|&slot| cache.slots[slot].layer != drafting);
+            let (count, due) = (lent.clone().count(), idle * live.count() as f64);
+            if let Some(slot) = lent.next().filter(|_| count > (due * (1.0 + SLACK)) as usize) {
                 self.wants[cache.slots[slot].layer] += 1;
                 cache.hand_over(store, slot, drafting);
-            } else if self.lent.len() < least {
+            } else if count < due as usize {
                 self.lend_coldest(cache, store, popularity);
             }
         }
@@ -68,7 +68,6 @@ impl Lending {
             return;
         };
         cache.hand_over(store, slot, borrower);
-        self.lent.push(slot);
         (self.wants[borrower], self.borrower) = (self.wants[borrower] - 1, borrower);
     }
 }
