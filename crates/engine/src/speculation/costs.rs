@@ -17,10 +17,15 @@ struct Spread {
 
 /// Before the first step, and what each step adds.
 const AT_FIRST: Spread = Spread { level: 10.0, power: 0.3, bend: 0.2 };
-const DRIFT: Spread = Spread { level: 0.04, power: 0.002, bend: 0.002 };
+const DRIFT: Spread = Spread { level: 0.0, power: 0.001, bend: 0.001 };
 
-/// Of one step's time, as a share of it.
-const NOISE: f64 = 0.2;
+/// The level drifts by this share of the noise.
+const LEVEL_DRIFT: f64 = 0.2;
+
+/// How far a step's time is from the filter's, as a share of it: at first and at least, and the steps that tell.
+const FIRST_NOISE: f64 = 0.2;
+const LEAST_NOISE: f64 = 0.02;
+const NOISE_STEPS: f64 = 32.0;
 
 /// It is about 0.25 on a card that has all experts, 0.55 on one that lacks half, and 0.7 on the cores.
 const USUAL_POWER: f64 = 0.5;
@@ -59,6 +64,8 @@ pub(super) struct Costs {
     log_seconds: BySize<f64>,
     covariance: BySize<BySize<f64>>,
     drift: BySize<BySize<f64>>,
+    /// The noise's variance.
+    noise: f64,
     /// What `log_seconds` return to, apart from their level.
     usual: BySize<f64>,
     /// What `step` gives.
@@ -77,6 +84,7 @@ impl Costs {
             log_seconds: usual,
             covariance: AT_FIRST.covariance(),
             drift: DRIFT.covariance(),
+            noise: FIRST_NOISE.powi(2),
             usual,
             hopes: [0.0; _],
             samples: [0; _],
@@ -116,12 +124,14 @@ impl Costs {
         // The logarithm of a ratio would lean below the mean.
         let ratio = seconds / self.likely_step(rows);
         let surprise = if is_first { ratio.ln() } else { ratio.min(WORST_RATIO) - 1.0 };
+        let noise = self.noise.max(LEAST_NOISE.powi(2));
+        self.noise += if is_first { 0.0 } else { (surprise * surprise - self.noise) / NOISE_STEPS };
         let (own, level) = (self.covariance[size], self.log_seconds[size] - self.usual[size]);
         for (other, covariances) in self.covariance.iter_mut().enumerate() {
-            let (gain, mean) = (own[other] / (own[size] + NOISE * NOISE), &mut self.log_seconds[other]);
+            let (gain, mean) = (own[other] / (own[size] + noise), &mut self.log_seconds[other]);
             *mean += gain * surprise + (level + self.usual[other] - *mean) / FORGETTING_STEPS;
             for ((covariance, own), drift) in covariances.iter_mut().zip(own).zip(self.drift[other]) {
-                *covariance += drift - gain * own;
+                *covariance += drift + LEVEL_DRIFT.powi(2) * noise - gain * own;
             }
         }
         self.idle = from_fn(|other| if other == size { 0.0 } else { self.idle[other] + 1.0 });
