@@ -40,7 +40,7 @@ impl Scheduler {
         self.push_run(0, self.running[0].reply.tokens.len());
         self.pipeline.run_back(&self.step, guess.is_some(), &mut drawn)?;
         self.hand_out(&mut drawn, &Screening::default())?;
-        self.speculator.record_run(0, &drawn);
+        self.speculator.record_run(0, &drawn, 0..1, &Screening::default());
         self.has_guessed_right = guess == Some(drawn[0]);
         self.running[0].reply.count_drafts(guess.is_some().into(), self.has_guessed_right.into());
         self.save_at_ends()

@@ -95,9 +95,7 @@ impl Scheduler {
         self.speculator.record_step(self.step.rows.len(), time);
         for (number, run) in self.step.runs.iter().enumerate() {
             let first = self.step.draws.partition_point(|draw| draw.row < run.rows.start);
-            let drawn = &drawn[first..][..taken[number]];
-            self.speculator.record_screening(number, drawn, run.rows.clone(), &screening);
-            self.speculator.record_run(number, drawn);
+            self.speculator.record_run(number, &drawn[first..][..taken[number]], run.rows.clone(), &screening);
         }
         self.save_at_ends()
     }

@@ -80,20 +80,15 @@ impl Speculator {
     /// For `Step::most_miss_seconds`. Drafts of a fixed number are all run to the end.
     pub fn most_miss_seconds(&self) -> Option<f32> {
         let Policy { costs, speculation, .. } = &self.policy;
-        speculation.drafts.map_or_else(|| self.screen.limit(costs.likely_step(1) as f32), |_| None)
+        if speculation.drafts.is_some() { None } else { self.screen.limit(costs.likely_step(1) as f32) }
     }
 
-    /// Precedes `record_run`. The run had these `rows` of the step.
-    pub fn record_screening(&mut self, run: usize, drawn: &[u32], rows: Range<usize>, screening: &Screening) {
-        let (window, sound) = (&mut self.windows[run], screening.sound_rows(rows.clone()));
+    /// What the model drew for run number `run`, as far as its drafts stood. The run had these `rows` of the step.
+    pub fn record_run(&mut self, run: usize, drawn: &[u32], rows: Range<usize>, screening: &Screening) {
+        let (window, sound) = (&self.windows[run], screening.sound_rows(rows.clone()));
+        self.policy.record(window, drawn, (sound < rows.len()).then(|| sound - 1));
         let right = window.drafts.iter().zip(drawn).take_while(|&(draft, &token)| draft.token == token).count();
-        window.dropped = (sound < rows.len()).then(|| sound - 1);
         self.screen.record(screening, rows, right, right < drawn.len());
-    }
-
-    /// What the model drew for run number `run`, as far as its drafts stood.
-    pub fn record_run(&mut self, run: usize, drawn: &[u32]) {
-        self.policy.record(&self.windows[run], drawn);
     }
 
     pub fn record_step(&mut self, rows: usize, time: Duration) {
@@ -108,7 +103,7 @@ fn room_for_drafts(Sequence { reply, holding, .. }: &Sequence) -> usize {
 /// Fills the window from the context, or leaves it to the draft layer if that is likelier to be right.
 fn open(window: &mut Window, Sequence { reply, .. }: &mut Sequence, policy: &Policy, has_layer: bool) {
     window.drafts.clear();
-    (window.is_open, window.unused, window.dropped) = (has_layer && window.most > 0, None, None);
+    (window.is_open, window.unused) = (has_layer && window.most > 0, None);
     let found = (window.most > 0).then(|| reply.lookup.find(&reply.tokens)).flatten();
     let Some(found) = found.filter(|found| !is_mark(reply.tokens[found.end])) else { return };
     for index in 0..window.most {

@@ -34,19 +34,20 @@ pub(super) struct Window {
     pub is_open: bool,
     /// A first draft that was passed over. The token that is drawn judges it all the same.
     pub unused: Option<Draft>,
-    /// The first draft that a device dropped. It gains nothing, even if it was right.
-    pub dropped: Option<usize>,
 }
 
 impl Window {
     pub fn new() -> Self {
-        let drafts = Vec::with_capacity(MAX_DRAFTS);
-        Self { sequence: 0, drafts, most: 0, is_open: false, unused: None, dropped: None }
+        Self { sequence: 0, drafts: Vec::with_capacity(MAX_DRAFTS), most: 0, is_open: false, unused: None }
+    }
+
+    /// The chance that all its drafts stand.
+    fn all_stand(&self) -> f64 {
+        self.drafts.last().map_or(1.0, |draft| draft.survival)
     }
 
     pub fn push(&mut self, token: u32, kind: Kind, acceptance: &Acceptance) {
-        let before = self.drafts.last().map_or(1.0, |draft| draft.survival);
-        self.drafts.push(Draft { token, kind, survival: before * acceptance.chance(kind) });
+        self.drafts.push(Draft { token, kind, survival: self.all_stand() * acceptance.chance(kind) });
     }
 
     /// Of draft number `index`, if there would be one after so many more `rounds` of the draft layer.
@@ -57,7 +58,7 @@ impl Window {
         let made = self.drafts.len();
         let to_come = (made..=index).map(|depth| acceptance.of_layer(depth > 0));
         let is_coming = self.is_open && index < self.most.min(made + rounds);
-        is_coming.then(|| self.drafts.last().map_or(1.0, |draft| draft.survival) * to_come.product::<f64>())
+        is_coming.then(|| self.all_stand() * to_come.product::<f64>())
     }
 }
 
@@ -133,13 +134,14 @@ impl Policy {
         choice.counts
     }
 
-    /// Judges a window's drafts by the tokens that the model drew in their places.
-    pub fn record(&mut self, window: &Window, drawn: &[u32]) {
+    /// Judges a window's drafts by the tokens that the model drew in their places. The first that a device has
+    /// `dropped` gains nothing, even if it was right.
+    pub fn record(&mut self, window: &Window, drawn: &[u32], dropped: Option<usize>) {
         if let Some((draft, &token)) = window.unused.zip(drawn.first()) {
             self.acceptance.record(draft.kind, draft.token == token);
         }
         for (index, (draft, &token)) in window.drafts.iter().zip(drawn).enumerate() {
-            self.acceptance.record(draft.kind, draft.token == token && window.dropped != Some(index));
+            self.acceptance.record(draft.kind, draft.token == token && dropped != Some(index));
         }
         // A draft that stands where none seemed worth making is news, so the next step looks again.
         let stands = window.drafts.first().is_some_and(|draft| drawn.first() == Some(&draft.token));
@@ -170,7 +172,7 @@ impl Policy {
         let Some([Some(now), Some(longer)]) = steps else { return false };
         let rate = self.tokens_a_second(windows);
         let gain = |window: &Window| {
-            let before = window.drafts.last().map_or(1.0, |draft| draft.survival);
+            let before = window.all_stand();
             let kinds = self.acceptance.kinds_of_guess(!window.drafts.is_empty());
             kinds.map(|(share, chance)| share * (before * chance - rate * (longer - now)).max(0.0)).sum::<f64>()
         };

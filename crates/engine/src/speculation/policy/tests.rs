@@ -43,7 +43,7 @@ impl Machine {
             let cost = self.cost(checked);
             let cold = if visits[checked] <= 2 && !policy.costs.has_timed(1 + checked) { 6.0 } else { 1.0 };
             policy.costs.record_step(1 + checked, level * cold * cost * f64::from(0.7 + 0.6 * random.uniform()));
-            policy.record(&windows[0], &drawn);
+            policy.record(&windows[0], &drawn, None);
             (tokens, time) = (tokens + drawn.len(), time + cost);
         }
         tokens as f64 / time
@@ -92,7 +92,7 @@ fn step(
     drawn.resize(stood + 1, 0);
     let [counted, seen] = cost(checked as f64, stood as f64, random);
     policy.costs.record_step(1 + checked, seen);
-    policy.record(&windows[0], &drawn);
+    policy.record(&windows[0], &drawn, None);
     [drawn.len() as f64, drafting + counted]
 }
 
