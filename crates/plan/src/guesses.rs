@@ -17,11 +17,11 @@ pub fn guessed_ranks(experts: usize, used: usize) -> usize {
 /// Idle cores cost nothing, but what they read crowds RAM and their caches.
 const LEAST_CHANCE_FOR_CORES: f64 = 1.0 / 16.0;
 
-/// From a guess to the start of its copy.
+/// From a guess to the start of its copy. Fitted in simulation, together with `QUEUE_WEIGHT`.
 const DELAY_SECONDS: f64 = 10e-6;
 
 /// The link's time counts so many times. A copy holds up those of later layers too, and the card's other experts wait
-/// for a late one, though not for the cores. Anything from 1.35 to 1.7 does as well.
+/// for a late one, though not for the cores. In simulation, anything from 1.35 to 1.7 does as well.
 const QUEUE_WEIGHT: f64 = 1.5;
 
 /// Assumed until a model has shown its own.

@@ -27,7 +27,7 @@ const FIRST_NOISE: f64 = 0.2;
 const LEAST_NOISE: f64 = 0.02;
 const NOISE_STEPS: f64 = 32.0;
 
-/// It is about 0.25 on a card that has all experts, 0.55 on one that lacks half, and 0.7 on the cores.
+/// It is about 0.55 on an H200 that lacks half of the experts, and less where none misses.
 const USUAL_POWER: f64 = 0.5;
 
 /// A size that has not run for about so many steps is taken to be a standard deviation cheaper, and slowly more.
