@@ -172,6 +172,7 @@ impl Bench {
     fn agent_turns(&mut self, depth: usize) -> Result<()> {
         let opening = self.fresh(depth);
         let (mut history, _) = self.complete(opening, 1)?;
+        let before = self.engine.counters();
         self.measure("agent_turn_ms", |bench| {
             history.extend(bench.fresh(TURN_READ));
             let summary;
@@ -179,6 +180,11 @@ impl Bench {
             Ok(1000.0 * (summary.read_time + summary.decode_time).as_secs_f64())
         })?;
         self.predict(|it| 1000.0 * (it.read_seconds(TURN_READ, depth) + TURN_REPLY as f64 / it.decode_tps(depth)));
+        let after = self.engine.counters();
+        let (found, missed) = (after.found_blocks - before.found_blocks, after.missed_blocks - before.missed_blocks);
+        if missed > 0 {
+            self.note("block_hit_rate", found as f64 / (found + missed) as f64);
+        }
         Ok(())
     }
 

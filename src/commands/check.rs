@@ -183,10 +183,13 @@ fn judge(answers: &Answers, options: &DeviceOptions) -> Result<(Report, String)>
     let (mut report, mut cache) = (Report::default(), String::new());
     for mut stage in stages {
         report.findings.extend(answers.judge_layers(&mut *stage.device, stage.layers)?.findings);
-        let esker_device::Counters { hits, link_misses, core_misses, admissions, core_keys, .. } =
-            stage.device.counters();
+        let counters = stage.device.counters();
+        let esker_device::Counters { hits, link_misses, core_misses, admissions, core_keys, .. } = counters;
         if hits + link_misses + core_misses > 0 {
             cache += &format!(" ({hits} hits, {link_misses} by link, {core_misses} by cores, {admissions} admitted)");
+        }
+        if counters.missed_blocks > 0 {
+            cache += &format!(" ({} blocks found, {} by link)", counters.found_blocks, counters.missed_blocks);
         }
         if core_keys > 0 {
             cache += &format!(" ({core_keys} keys by cores)");

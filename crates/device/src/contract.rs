@@ -76,6 +76,9 @@ pub struct Counters {
     pub peer_misses: u64,
     /// Tokens in RAM that the cores have attended to for a card, over all rows and layers.
     pub core_keys: u64,
+    /// Blocks in RAM that decode steps have chosen, by KV head: those in the card's block cache, and those that it lacked.
+    pub found_blocks: u64,
+    pub missed_blocks: u64,
     /// Drafts that any stage has dropped. Only a pipeline counts them.
     pub dropped_drafts: u64,
     /// Experts on the card now, and experts in the device's layers.

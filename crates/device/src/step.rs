@@ -56,9 +56,13 @@ pub struct Screening {
 }
 
 impl Screening {
+    pub fn has_dropped(&self, row: usize) -> bool {
+        row < DECODE_ROWS && self.dropped >> row & 1 == 1
+    }
+
     /// How many of `rows`, which are one run's, were not dropped.
     pub fn sound_rows(&self, rows: Range<usize>) -> usize {
-        rows.take_while(|&row| row >= DECODE_ROWS || self.dropped >> row & 1 == 0).count()
+        rows.take_while(|&row| !self.has_dropped(row)).count()
     }
 
     /// Of a step that has passed through both devices. Each keeps to the limit on its own.

@@ -195,6 +195,8 @@ impl Pipeline {
             sum.guessed += counters.guessed;
             sum.peer_misses += counters.peer_misses;
             sum.core_keys += counters.core_keys;
+            sum.found_blocks += counters.found_blocks;
+            sum.missed_blocks += counters.missed_blocks;
             sum.experts_cached += counters.experts_cached;
             sum.experts += counters.experts;
             sum.admissions += counters.admissions;

@@ -121,6 +121,10 @@ ATOMIC(atomicAdd, old + value) ATOMIC(atomicMax, old > value ? old : value) ATOM
 ATOMIC(atomicExch, value)
 #undef ATOMIC
 
+template <class T> inline T atomicCAS(T* address, decltype(T()) expected, decltype(T()) value) {
+    return host::update(address, [=](T old) { return old == expected ? value : old; });
+}
+
 // Integers
 
 inline int __popc(unsigned x) { return __builtin_popcount(x); }

@@ -4,6 +4,7 @@
 // INDEX_HEADS (else 0), INDEX_SIZE, BLOCK_TOKENS, BLOCKS_KEPT; and the sizes that the host expects.
 #pragma once
 #include "attention_cache.cuh"
+#include "block_cache.cuh"
 #include "handshake.cuh"
 #include "rows.cuh"
 
@@ -54,6 +55,8 @@ struct AttentionArguments {
     u16* index_queries;  // rows x INDEX_HEADS x INDEX_SIZE
     float* scores;       // rows x score_stride
     u32* chosen;         // rows x BLOCKS_KEPT, rising
+    const CachedToken** places;     // rows x KV_HEADS x (BLOCKS_KEPT + 1): where those and the unfinished one lie
+    const BlockCache* block_cache;  // null unless a decode step has pages in RAM. Only then are `places` listed.
     u8* desks;           // null unless the cores may take part
     Handshake* handshake;
     u32 desk_bytes;
@@ -84,6 +87,10 @@ DEVICE CachedToken* cached_token(const AttentionArguments& a, const PagePlace* p
 DEVICE u16* pooled_key(const AttentionArguments& a, const PagePlace* pages, u32 block) {
     constexpr u32 PAGE_BLOCKS = PAGE_TOKENS / BLOCK_TOKENS;
     return (u16*)(pages[block / PAGE_BLOCKS].index + a.index_offset) + block % PAGE_BLOCKS * INDEX_SIZE;
+}
+
+DEVICE const CachedToken** place_of(const AttentionArguments& a, u64 number, int kv_head, u32 rank) {
+    return a.places + (number * KV_HEADS + kv_head) * (BLOCKS_KEPT + 1) + rank;
 }
 #endif
 

@@ -1,7 +1,6 @@
-// Attention over a row's chosen blocks and its unfinished one, after `attention_store` and `attention_select`.
+// Attention over a row's chosen blocks and its unfinished one, after `attention_select` and any `attention_fetch`.
 //
 // Grid: rows x splits x KV heads. The visible tokens, in order, are cut into tiles. Decode steps leave partial sums.
-// With desks, one more split comes first, which deals with the cores.
 #include "attention_desk.cuh"
 #include "attention_slices.cuh"
 
@@ -17,16 +16,12 @@ static_assert(sizeof(Shared) == SHARED_BYTES);
 extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_sparse(AttentionArguments a) {
     Shared& shared = *(Shared*)shared_memory();
     u64 number = blockIdx.x;
-    int split = (int)blockIdx.y - (a.desks != nullptr), kv_head = blockIdx.z;
+    int split = blockIdx.y, kv_head = blockIdx.z;
     Row row = a.rows[number];
     int visible = visible_tokens(row.index), complete = (row.index + 1) / BLOCK_TOKENS;
     int tile_count = ((visible + TILE_KEYS - 1) / TILE_KEYS - split + a.splits - 1) / a.splits;
     auto first_slot = [&](int i) { return (split + i * (int)a.splits) * TILE_KEYS; };
     await_earlier_kernels();
-    if (split < 0) {
-        if (kv_head == 0 && has_cores(a, row)) attend_on_cores<THREADS>(a, number, row, count_core_tiles<THREADS>(a, number, row));
-        return;
-    }
     if (tile_count == 0) return;
 
     // Query rows past the group repeat its last.
@@ -38,9 +33,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_sparse(Attent
     for (int k = 0; k < SLICE_WIDTH / 16; k++) slice.queries[k] = load_ordered_tile(upper + 16 * k, lower + 16 * k);
 #pragma unroll 4
     for (int i = threadIdx.x; i < tile_count * TILE_BLOCKS; i += THREADS) {
-        int rank = first_slot(i / TILE_BLOCKS) / BLOCK_TOKENS + i % TILE_BLOCKS;
-        u32 block = block_at(a, number, complete, min(rank, (visible - 1) / BLOCK_TOKENS));
-        shared.blocks[i] = cached_token(a, row.pages, kv_head, block * BLOCK_TOKENS);
+        int rank = min(first_slot(i / TILE_BLOCKS) / BLOCK_TOKENS + i % TILE_BLOCKS, (visible - 1) / BLOCK_TOKENS);
+        shared.blocks[i] = a.block_cache ? *place_of(a, number, kv_head, rank)
+                                         : cached_token(a, row.pages, kv_head, block_at(a, number, complete, rank) * BLOCK_TOKENS);
     }
     int first_tile = (count_core_tiles<THREADS>(a, number, row) - split + a.splits - 1) / a.splits;
     __syncthreads();

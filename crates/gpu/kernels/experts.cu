@@ -139,6 +139,7 @@ extern "C" __global__ void __launch_bounds__(256) choose(const ChooseParameters 
     if (screens && leads_miss) atomicAdd(&row_misses[use / USED], 1u);
     const u32 misses = __syncthreads_count(leads_miss);
     if (screens && use < p.rows && !(dropped >> use & 1)) p.handshake->rows[use] = so_far.after_layer(row_misses[use], screen);
+    if (screens && use == 0) p.handshake->dropped_rows = dropped;
 
     Seat seat = {(u8)use, 0, false};
     u32 listed = uses, heavy = 0, core_uses = 0, over_link = 0, on_their_way = 0, promised_place = LANDING_PLACES;

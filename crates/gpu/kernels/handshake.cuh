@@ -10,6 +10,8 @@ struct Handshake {
     u32 link_uses;
     u32 arrived, overdue;  // experts that were wanted after their copy had been promised
     u32 watched, answered; // the last ticket for which a block has watched the mailbox, and that it has seen there
+    u32 found_blocks, missed_blocks;  // in the block cache
+    u32 dropped_rows, padding;        // as of the last layer that has chosen
     RowMisses rows[16];
 };
 

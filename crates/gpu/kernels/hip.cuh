@@ -47,6 +47,11 @@ DEVICE u32 atomicExch(u32* to, u32 value) { return __hip_atomic_exchange(to, val
 DEVICE u32 atomicOr(u32* to, u32 value) { return __hip_atomic_fetch_or(to, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT); }
 DEVICE u32 atomicMax(u32* to, u32 value) { return __hip_atomic_fetch_max(to, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT); }
 
+DEVICE u64 atomicCAS(u64* to, u64 expected, u64 value) {
+    __hip_atomic_compare_exchange_strong(to, &expected, value, __ATOMIC_RELAXED, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+    return expected;
+}
+
 DEVICE int __popc(u32 x) { return __builtin_popcount(x); }
 DEVICE int __ffs(int x) { return __builtin_ffs(x); }
 DEVICE int __clz(int x) { return x ? __builtin_clz(x) : 32; }

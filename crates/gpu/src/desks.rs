@@ -50,7 +50,6 @@ impl SparseLayer {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct DeskWiring {
     pub desks: u64,
-    pub handshake: u64,
     pub desk_bytes: u32,
     pub layer: u32,
 }
@@ -93,14 +92,9 @@ impl Desks {
         }))
     }
 
-    pub fn wiring(&self, layer: usize, handshake: u64) -> DeskWiring {
+    pub fn wiring(&self, layer: usize) -> DeskWiring {
         let (desks, desk_bytes) = (self.memory.address(), self.desk_bytes as u32);
-        self.layers[layer].map_or_else(DeskWiring::default, |_| DeskWiring {
-            desks,
-            handshake,
-            desk_bytes,
-            layer: layer as u32,
-        })
+        self.layers[layer].map_or_else(DeskWiring::default, |_| DeskWiring { desks, desk_bytes, layer: layer as u32 })
     }
 
     fn flag(&self, row: usize, offset: usize) -> &AtomicU32 {

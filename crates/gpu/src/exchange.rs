@@ -13,14 +13,16 @@ use crate::inbox::Inbox;
 use crate::rows::CardRow;
 use crate::scratch::Scratch;
 use crate::screening::{RowMisses, Screen};
-use crate::sequences::Sequences;
+use crate::sequences::{BlockTable, Sequences};
 
 /// The most changes to the expert table that travel with a step.
 pub const MOST_UPDATES: usize = 1024;
 
-/// The tables start with the rows that are drawn from, and the screen. The row table and the pages' addresses follow.
+/// The tables start with the rows that are drawn from, the screen and the block cache. The row table and the pages'
+/// addresses follow.
 const DRAWN_BYTES: usize = 4 * DECODE_ROWS;
-const HEAD_BYTES: usize = DRAWN_BYTES + size_of::<Screen>();
+const SCREEN_END: usize = DRAWN_BYTES + size_of::<Screen>();
+const HEAD_BYTES: usize = SCREEN_END + size_of::<BlockTable>();
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
@@ -41,6 +43,10 @@ pub struct Handshake {
     pub overdue: u32,
     watched: u32,
     answered: u32,
+    /// Those found in the block cache, and those missed.
+    pub blocks: [u32; 2],
+    pub dropped_rows: u32,
+    padding: u32,
     pub rows: [RowMisses; DECODE_ROWS],
 }
 
@@ -149,7 +155,11 @@ impl Exchange {
 
     /// For the step that is described next.
     pub fn set_screen(&mut self, screen: &Screen) {
-        self.host_tables.as_mut_slice()[DRAWN_BYTES..HEAD_BYTES].copy_from_slice(bytemuck::bytes_of(screen));
+        self.host_tables.as_mut_slice()[DRAWN_BYTES..SCREEN_END].copy_from_slice(bytemuck::bytes_of(screen));
+    }
+
+    pub fn block_cache_address(&self) -> u64 {
+        self.tables.address() + SCREEN_END as u64
     }
 
     pub fn handshake_address(&self) -> u64 {
@@ -165,9 +175,10 @@ impl Exchange {
     pub fn describe(&mut self, step: &Step, sequences: &Sequences, desks: Option<&Desks>, updates: &[TableUpdate]) {
         let row_bytes = step.rows.len() * size_of::<CardRow>();
         let page_table = self.row_table() + row_bytes as u64;
-        let (drawn, rest) = self.host_tables.as_mut_slice::<u8>().split_at_mut(HEAD_BYTES);
+        let (head, rest) = self.host_tables.as_mut_slice::<u8>().split_at_mut(HEAD_BYTES);
         let (rows, pages) = rest.split_at_mut(row_bytes);
-        for (to, draw) in bytemuck::cast_slice_mut::<u8, u32>(drawn).iter_mut().zip(&step.draws) {
+        head[SCREEN_END..].copy_from_slice(bytemuck::bytes_of(&sequences.block_cache.table));
+        for (to, draw) in bytemuck::cast_slice_mut::<u8, u32>(head).iter_mut().zip(&step.draws) {
             *to = draw.row as u32;
         }
         let (rows, pages) = (bytemuck::cast_slice_mut::<u8, CardRow>(rows), bytemuck::cast_slice_mut::<u8, u64>(pages));

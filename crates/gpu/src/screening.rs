@@ -47,12 +47,10 @@ impl Screen {
     }
 
     /// By the card's counts, which are those of the step's rows if it has drafts.
-    pub fn outcome(&self, rows: &[RowMisses; DECODE_ROWS]) -> Screening {
-        let mut screening = Screening::default();
+    pub fn outcome(&self, rows: &[RowMisses; DECODE_ROWS], dropped: u32) -> Screening {
+        let mut screening = Screening { dropped: dropped & self.drafts, ..Screening::default() };
         for (row, own) in rows.iter().enumerate().take(self.drafts.checked_ilog2().map_or(0, |last| 1 + last as usize))
         {
-            let follows_dropped = screening.dropped << 1 >> row & 1 == 1;
-            screening.dropped |= u32::from(own.least_rate > self.most_rate || follows_dropped) << row & self.drafts;
             screening.miss_seconds[row] = self.rate_seconds * f32::from(own.misses) / f32::from(own.layers.max(1));
             screening.least_seconds[row] = self.rate_seconds * own.least_rate;
         }

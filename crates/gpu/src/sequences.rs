@@ -3,13 +3,17 @@
 //! A page's index stays on the card, and so does its body while the `Budget` has frames left. From then on the newest
 //! pages of the running sequences have the frames, and other bodies lie in pinned RAM. Kernels reach a body wherever it
 //! is. A prompt would read one many times, so it gets a copy above the low end, one layer's part at a time.
+//! Between prompts that room is sparse attention's block cache.
 
+mod block_cache;
 mod budget;
 mod ram;
 
 use std::cmp::Reverse;
 use std::ops::Range;
 
+use block_cache::BlockCache;
+pub use block_cache::BlockTable;
 pub use budget::{Budget, SequenceBytes};
 use esker_device::{Capacity, DECODE_ROWS, PAGE_TOKENS, PageId, Result, Run, StateId, Step};
 use ram::{Ram, RamPlace};
@@ -41,13 +45,18 @@ pub struct Sequences {
     states: Vec<u64>,
     start: u64,
     end: u64,
-    /// What `end` and the staged pages never pass.
+    /// What `end` and what follows it never pass.
     limit: u64,
     free_frames: usize,
     ram: Ram,
     steps: u64,
     /// The staged pages, and whether the step writes to them.
     staged: Vec<(PageId, bool)>,
+    /// For staging all pages that can be in RAM.
+    staging_bytes: usize,
+    pub block_cache: BlockCache,
+    /// Whether the step is a decode step whose sparse attention may choose blocks in RAM.
+    pub fetches_blocks: bool,
 }
 
 impl Sequences {
@@ -64,12 +73,15 @@ impl Sequences {
             ram: Ram::new(bytes.body, most_in_ram),
             steps: 0,
             staged: Vec::with_capacity(most_in_ram),
+            staging_bytes: most_in_ram * bytes.widest_layer,
+            block_cache: BlockCache::new(bytes.block),
+            fetches_blocks: false,
         }
     }
 
     /// The first address that they leave free.
     pub fn end(&self) -> u64 {
-        self.end + (self.staged.len() * self.bytes.widest_layer) as u64
+        self.end + (self.staged.len() * self.bytes.widest_layer + self.block_cache.bytes()) as u64
     }
 
     /// The most that they ever take.
@@ -85,6 +97,7 @@ impl Sequences {
     /// Between steps. The caller brings the `used_bytes` to the new `pool`.
     pub fn move_to(&mut self, pool: u64) {
         self.unstage();
+        self.block_cache.close();
         let old = self.start;
         let pages = self.pages.iter_mut().flat_map(|Page { body, index, .. }| {
             [Some(index), if let Body::Card(frame) = body { Some(frame) } else { None }]
@@ -143,9 +156,28 @@ impl Sequences {
             }
         }
         if step.rows.len() > DECODE_ROWS {
+            self.block_cache.close();
             step.runs.iter().for_each(|run| self.stage(step, run));
+        } else if self.bytes.block > 0 {
+            self.open_block_cache(step);
         }
         Ok(())
+    }
+
+    fn open_block_cache(&mut self, step: &Step) {
+        let mut in_ram = 0;
+        for run in &step.runs {
+            let (read, written) = pages_of(step, run).split_at(run.start / PAGE_TOKENS);
+            in_ram += read.iter().chain(written).filter(|&&page| self.is_in_ram(page)).count();
+            if written.iter().any(|&page| self.is_in_ram(page)) {
+                self.block_cache.close();
+            }
+        }
+        self.fetches_blocks = in_ram > 0;
+        if self.fetches_blocks {
+            let room = self.staging_bytes.min((self.limit - self.end) as usize);
+            self.block_cache.open([self.start, self.end], room.min(in_ram * self.bytes.body));
+        }
     }
 
     /// `PagePlace` of `rows.cuh`.
@@ -208,6 +240,7 @@ impl Sequences {
 
     fn begin_step(&mut self) {
         self.steps += 1;
+        self.fetches_blocks = false;
         self.unstage();
     }
 
@@ -216,6 +249,7 @@ impl Sequences {
     }
 
     fn grow(&mut self, bytes: usize) -> u64 {
+        self.block_cache.close();
         let end = self.end + budget::aligned(bytes) as u64;
         std::mem::replace(&mut self.end, end)
     }
@@ -238,6 +272,7 @@ impl Sequences {
         let holders =
             holders.filter_map(|other| if let Body::Card(at) = other.body { Some((other, at)) } else { None });
         if let Some((weakest, frame)) = holders.min_by_key(|(other, _)| other.claim) {
+            self.block_cache.close();
             let place = self.ram.take(stream.context())?;
             self.ram.download(stream, frame, place, whole.clone())?;
             weakest.body = Body::Ram(place);

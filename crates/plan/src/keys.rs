@@ -37,6 +37,11 @@ impl KeyCosts {
         Self { core_start: factor * self.core_start, core_each: factor * self.core_each, ..self }
     }
 
+    /// Where the card finds all but this share of its keys in its block cache.
+    pub fn missing(self, share: f64) -> Self {
+        Self { link: share * self.link, ..self }
+    }
+
     pub fn core_seconds(&self, keys: f64) -> f64 {
         if keys > 0.0 { self.core_start + keys * self.core_each } else { 0.0 }
     }
@@ -76,6 +81,7 @@ mod tests {
         assert_eq!(on_cores, [0.0, 0.0, 153.0, 1500.0]);
         assert_eq!([COSTS.core_seconds(1500.0), COSTS.seconds(2100.0)], [600.0 * COSTS.link; 2]);
         assert_eq!(KeyCosts { link: 1.0, ..COSTS }.share(1e6), KeyShare::default());
+        assert_eq!([0.3, 0.0].map(|share| COSTS.missing(share).share(1e6)), [KeyShare::default(); 2]);
     }
 
     #[test]

@@ -43,7 +43,7 @@ impl Screen {
     /// A run had these `rows`. So many of its drafts were `right`, and the next may be known to be wrong. Later ones fall
     /// with that, whatever they miss.
     pub fn record(&mut self, screening: &Screening, rows: Range<usize>, right: usize, is_next_wrong: bool) {
-        let Screening { miss_seconds, least_seconds, dropped } = screening;
+        let Screening { miss_seconds, least_seconds, .. } = *screening;
         if rows.len() == 1 || miss_seconds[rows.clone()].iter().all(|&seconds| seconds == 0.0) {
             return;
         }
@@ -54,7 +54,7 @@ impl Screen {
             self.outcomes.retain(|outcome| outcome.turn != self.turn);
             let (tokens, is_wrong) = ((right - index) as u8, index == right);
             // A wrong draft that was dropped would have gone on to pass higher limits.
-            let limit = if is_wrong && dropped >> row & 1 == 1 { miss_seconds[row] } else { least_seconds[row] };
+            let limit = if is_wrong && screening.has_dropped(row) { miss_seconds[row] } else { least_seconds[row] };
             let place = self.outcomes.partition_point(|outcome| outcome.limit > limit);
             self.outcomes.insert(place, Outcome { limit, miss_seconds: miss_seconds[row], tokens, turn: self.turn });
         }

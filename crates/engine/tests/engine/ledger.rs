@@ -186,8 +186,7 @@ impl Device for Ledger {
                     let is_right = stamp == token_for(hash);
                     let seconds = if is_right && (hash >> 40) % 8 > 0 { 0.1 } else { 1.0 };
                     (self.screening.miss_seconds[row], self.screening.least_seconds[row]) = (seconds, seconds);
-                    if step.most_miss_seconds.is_some_and(|most| seconds > most)
-                        || self.screening.dropped >> (row - 1) & 1 == 1
+                    if step.most_miss_seconds.is_some_and(|most| seconds > most) || self.screening.has_dropped(row - 1)
                     {
                         self.screening.dropped |= 1 << row;
                         dropped[usize::from(is_right)] += 1;

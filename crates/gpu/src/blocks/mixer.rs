@@ -10,8 +10,7 @@ use esker_model::{DeltaNet, Mixer, Model};
 use super::Reader;
 use crate::catalog::{Catalog, Constant, Hardware, Queue};
 use crate::compiler::{KernelSpec, Kernels};
-use crate::desks::DeskWiring;
-use crate::mixer::{AttentionCore, AttentionRoom, CacheShape, DeltaCore, MixerIo, PageParts};
+use crate::mixer::{AttentionCore, AttentionRoom, CacheShape, DeltaCore, MixerIo, PageParts, RamWiring};
 use crate::products::{Projection, Source};
 use crate::rows::CardRow;
 use crate::scratch::{Extent, Pass, Rows, Scratch};
@@ -57,7 +56,8 @@ impl MixerBlock {
                 let constants = AttentionCore::constants(model, layer);
                 let room = AttentionRoom::new(model, layer, cache, arch, sms)?;
                 let (PageParts { body, index }, visible_tokens) = (room.page_bytes(), room.visible_tokens());
-                let bytes = SequenceBytes { body, index, state: 0, widest_layer: body, visible_tokens };
+                let block = room.block_bytes();
+                let bytes = SequenceBytes { body, index, state: 0, widest_layer: body, block, visible_tokens };
                 (inputs, &layer.output, (constants, 0), Room::Attention(room), bytes)
             }
             Mixer::DeltaNet(layer) => {
@@ -129,7 +129,7 @@ impl MixerBlock {
         queue: &Queue,
         core: &Core,
         pass: &Pass,
-        (row_table, desks): (u64, DeskWiring),
+        (row_table, ram): (u64, RamWiring),
         runs: &[Run],
         sequences: &Sequences,
     ) -> Result<()> {
@@ -143,7 +143,7 @@ impl MixerBlock {
             out: mixed.skip_rows(first - pass.first).address,
             chosen: pass.scratch.blocks + (first * self.chosen_bytes()) as u64,
             scratch,
-            desks,
+            ram,
         };
         self.reader.read(queue, pass)?;
         self.input.run(queue, pass, self.reader.input(pass), projected)?;

@@ -89,6 +89,11 @@ impl Blocks {
         self.layers.iter().map(|layer| layer.mixer.core(model, kernels, constants)).collect()
     }
 
+    /// All but a draft layer, which comes last.
+    pub fn trunk_layers(&self) -> usize {
+        self.layers.len() - usize::from(self.draft.is_some())
+    }
+
     pub fn has_ngram(&self) -> bool {
         self.layers.iter().any(|layer| layer.ngram.is_some())
     }

@@ -28,7 +28,7 @@ pub struct Uses {
 
 /// A graph, and all that its launches depend on.
 pub struct Recording {
-    shape: (usize, usize, bool, bool),
+    shape: (usize, usize, [bool; 3]),
     ops: Vec<Op>,
     graph: Graph,
 }
@@ -40,6 +40,7 @@ impl Gpu {
         if !self.cache.is_confined_to(self.room_for_slots(self.pool_end())) {
             self.make_room(self.pool_end())?;
         }
+        self.sequences.block_cache.prepare(&self.queue.stream)?;
         let lacks_experts = self.cache.cached() < self.cache.experts();
         if lacks_experts {
             self.cores.wake();
@@ -75,7 +76,8 @@ impl Gpu {
         }
         self.serve(Exchange::is_routed)?;
         // The card is now at the output head or done, and waits for nothing that the host does.
-        self.screening = screen.outcome(&self.exchange.handshake().rows);
+        let Handshake { rows, dropped_rows, .. } = self.exchange.handshake();
+        self.screening = screen.outcome(&rows, dropped_rows);
         let uses = self.note_routing(ops, pass.rows)?;
         if let Some(tier) = &mut self.tier {
             if std::mem::take(&mut self.guesses) {
@@ -91,6 +93,7 @@ impl Gpu {
         }
         self.finish()?;
         self.count_uses(uses, moves_experts);
+        self.sequences.block_cache.observe(self.exchange.handshake().blocks);
         self.cutting.count_step();
         Ok(())
     }
@@ -100,7 +103,7 @@ impl Gpu {
         let Some(seconds) = self.tier.as_ref().filter(|_| step.rows.len() > 1).and_then(Tier::miss_seconds) else {
             return Screen::default();
         };
-        let trunk = self.cache.shapes.iter().take(self.model.trunk_layers() - self.blocks.range.start);
+        let trunk = self.cache.shapes.iter().take(self.blocks.trunk_layers());
         let layers = trunk.filter(|shape| shape.count > 0).count();
         let own = |op: &&Op| matches!(op, Op::Experts(layer) if *layer < self.model.trunk_layers());
         if ops.iter().filter(own).count() == layers { Screen::new(step, layers, seconds) } else { Screen::default() }
@@ -158,7 +161,7 @@ impl Gpu {
                     pause.iter_mut().try_for_each(|pause| pause())?;
                     block.combine(&self.queue, pass, &wiring)?;
                 }
-                Op::Attention(layer) if pause.is_none() => self.mix(step, layer, pass, self.desk_wiring(layer))?,
+                Op::Attention(layer) => self.mix(step, layer, pass, self.ram_wiring(layer, pause.is_none()))?,
                 Op::Sample => {
                     if self.mailbox[0] != 0 {
                         self.exchange.send_routing(&self.queue, std::mem::take(&mut unsent_rows))?;
@@ -173,7 +176,7 @@ impl Gpu {
 
     /// Puts the step's graph first among the recordings. False if the card has no room for it.
     fn record(&mut self, step: &Step, ops: &[Op], pass: &Pass) -> Result<bool> {
-        let shape = (pass.rows, step.draws.len(), draws_every_row(step), self.guesses);
+        let shape = (pass.rows, step.draws.len(), [draws_every_row(step), self.guesses, self.sequences.fetches_blocks]);
         // The most recently used comes first.
         match self.recordings.iter().position(|recording| recording.shape == shape && recording.ops == ops) {
             Some(index) => self.recordings[..=index].rotate_right(1),
@@ -212,18 +215,18 @@ impl Gpu {
 
     /// Returns the step's uses of experts.
     fn note_routing(&mut self, ops: &[Op], rows: usize) -> Result<u64> {
-        let (mut all, mut passed, dropped) = (0, 0, self.screening.dropped);
+        let (mut all, mut passed, screening) = (0, 0, self.screening);
         let counts = self.exchange.handshake().rows;
         for &op in ops {
             let Op::Experts(layer) = op else { continue };
             let layer = layer - self.blocks.range.start;
             let (used, first) = (expert_block(&self.blocks, layer)?.used, rows * self.uses_before[layer]);
-            let routed = (0..rows).filter(|&row| dropped >> row & 1 == 0 || passed < counts[row].layers).count();
+            let routed = (0..rows).filter(|&row| !screening.has_dropped(row) || passed < counts[row].layers).count();
             (all, passed) = (all + (used * routed) as u64, passed + 1);
             self.last_routing = self.exchange.routing_address() + 4 * first as u64;
             if let Some(tier) = &mut self.tier {
                 let routing = &self.exchange.routing()[first..][..rows * used];
-                let sound = routing.chunks_exact(used).enumerate().filter(|(row, _)| dropped >> row & 1 == 0);
+                let sound = routing.chunks_exact(used).enumerate().filter(|&(row, _)| !screening.has_dropped(row));
                 sound.for_each(|(_, experts)| tier.popularity.observe_token(layer, experts));
                 tier.guesses.judge(layer, (routed == rows).then_some(routing));
             }

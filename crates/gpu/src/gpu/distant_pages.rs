@@ -4,7 +4,8 @@ use esker_device::{DECODE_ROWS, Op, Result, Step};
 
 use super::Gpu;
 use crate::blocks::Core;
-use crate::desks::{DeskWiring, Desks};
+use crate::desks::Desks;
+use crate::mixer::RamWiring;
 
 impl Gpu {
     pub(super) fn new_desks(&self) -> Result<Option<Desks>> {
@@ -17,13 +18,23 @@ impl Gpu {
         let can_wait = step.rows.len() <= DECODE_ROWS && self.runs_graphs();
         let tier = self.tier.as_ref().filter(|_| can_wait && self.cache.cached() < self.cache.experts());
         if let Some(desks) = &mut self.desks {
-            desks.open(step, &self.sequences, tier.and_then(|tier| tier.key_costs(desks.key_bytes)));
+            let costs = tier.and_then(|tier| tier.key_costs(desks.key_bytes));
+            let miss_share = self.sequences.block_cache.miss_share;
+            desks.open(step, &self.sequences, costs.map(|costs| costs.missing(miss_share)));
         }
     }
 
-    pub(super) fn desk_wiring(&self, layer: usize) -> DeskWiring {
-        let wiring = |desks: &Desks| desks.wiring(layer - self.blocks.range.start, self.exchange.handshake_address());
-        self.desks.as_ref().map(wiring).unwrap_or_default()
+    /// `can_wait` says whether the layer's kernels may wait for the cores.
+    pub(super) fn ram_wiring(&self, layer: usize, can_wait: bool) -> RamWiring {
+        if !self.sequences.fetches_blocks {
+            return RamWiring::default();
+        }
+        let desks = self.desks.as_ref().filter(|_| can_wait);
+        RamWiring {
+            block_cache: self.exchange.block_cache_address(),
+            handshake: self.exchange.handshake_address(),
+            desks: desks.map(|desks| desks.wiring(layer - self.blocks.range.start)).unwrap_or_default(),
+        }
     }
 
     /// On a slowed link, holds a placed step up for the pages that its attention will read straight from RAM.
@@ -44,6 +55,7 @@ impl Gpu {
             let on_cores = self.desks.as_ref().map_or(0.0, |desks| desks.expected_bytes(run.rows.start, share));
             run.rows.len() as f64 * (in_ram - on_cores)
         });
-        bytes.sum::<f64>() as usize
+        let miss_share = if self.sequences.fetches_blocks { self.sequences.block_cache.miss_share } else { 1.0 };
+        (miss_share * bytes.sum::<f64>()) as usize
     }
 }

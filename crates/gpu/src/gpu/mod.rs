@@ -35,11 +35,12 @@ pub use resize::VramBudget;
 
 use crate::blocks::{Blocks, Core, ExpertBlock, FeedForwardBlock, Landing, Wiring};
 use crate::catalog::{KernelId, Queue};
-use crate::desks::{DeskWiring, Desks};
+use crate::desks::Desks;
 use crate::driver::{DeviceBuffer, PinnedBuffer};
 use crate::exchange::Exchange;
 use crate::experts::{Cache, Guesses, Tier, Vacancies};
 use crate::link::{Link, flush};
+use crate::mixer::RamWiring;
 use crate::sampling::Sampler;
 use crate::scratch::{Pass, Scratch};
 use crate::screening::ScreenRole;
@@ -144,7 +145,7 @@ impl Gpu {
             if is_guessed { boards + (layer * Guesses::BOARD_BYTES) as u64 } else { 0 }
         };
         // Taking a slot can free one that a copy is still filling, and a step that drafts does not wait for the link.
-        let keeps = vacancies != 0 && self.blocks.range.start + layer < self.model.trunk_layers();
+        let keeps = vacancies != 0 && layer < self.blocks.trunk_layers();
         Wiring {
             layer,
             table: self.cache.table_address(layer),
@@ -189,7 +190,7 @@ impl Gpu {
     fn enqueue(&self, step: &Step, op: Op, pass: &Pass) -> Result<()> {
         let own = |layer: usize| layer - self.blocks.range.start;
         match op {
-            Op::Attention(layer) | Op::DeltaNet(layer) => self.mix(step, layer, pass, DeskWiring::default()),
+            Op::Attention(layer) | Op::DeltaNet(layer) => self.mix(step, layer, pass, RamWiring::default()),
             Op::Dense(layer) => match &self.blocks.layers[own(layer)].ffn {
                 FeedForwardBlock::Dense(block) => block.run(&self.queue, pass),
                 FeedForwardBlock::Experts(_) => Err(misplaced(op)),
@@ -203,10 +204,10 @@ impl Gpu {
         }
     }
 
-    fn mix(&self, step: &Step, layer: usize, pass: &Pass, desks: DeskWiring) -> Result<()> {
+    fn mix(&self, step: &Step, layer: usize, pass: &Pass, ram: RamWiring) -> Result<()> {
         let own = layer - self.blocks.range.start;
         let (block, core) = (&self.blocks.layers[own].mixer, &self.mixer_cores[own]);
-        block.run(&self.queue, core, pass, (self.exchange.row_table(), desks), &step.runs, &self.sequences)
+        block.run(&self.queue, core, pass, (self.exchange.row_table(), ram), &step.runs, &self.sequences)
     }
 
     fn sample(&self, step: &Step, pass: &Pass) -> Result<()> {
@@ -418,6 +419,7 @@ impl Device for Gpu {
 
     fn counters(&self) -> Counters {
         let decode::Uses { hits, link_misses, core_misses, guessed, .. } = self.uses;
+        let [found_blocks, missed_blocks] = self.sequences.block_cache.counts;
         Counters {
             hits,
             link_misses,
@@ -426,6 +428,8 @@ impl Device for Gpu {
             dropped_drafts: 0,
             peer_misses: self.tier.as_ref().map_or(0, Tier::peer_misses),
             core_keys: self.desks.as_ref().map_or(0, |desks| desks.keys),
+            found_blocks,
+            missed_blocks,
             experts_cached: self.cache.cached(),
             experts: self.cache.experts(),
             admissions: self.tier.as_ref().map_or(0, |tier| tier.admissions),

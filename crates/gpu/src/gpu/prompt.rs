@@ -75,7 +75,7 @@ impl Gpu {
             let layer_seconds = self.pace.prompt_row_seconds * rows as f64;
             let most = tier.most_staged(rows, layer_seconds);
             // Only decode steps run the draft layer's experts.
-            let layers = self.blocks.layers.len() - usize::from(self.blocks.draft.is_some());
+            let layers = self.blocks.trunk_layers();
             // The areas push more experts out, which then need room in them too.
             loop {
                 let needed =

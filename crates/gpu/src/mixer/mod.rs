@@ -31,7 +31,14 @@ pub struct MixerIo {
     /// For sparse attention: gets the rows of `Device::chosen_blocks`.
     pub chosen: u64,
     pub scratch: u64,
-    /// For sparse attention in a decode step.
+    pub ram: RamWiring,
+}
+
+/// How sparse attention in a decode step reaches pages in RAM. All is null if there are none.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct RamWiring {
+    pub block_cache: u64,
+    pub handshake: u64,
     pub desks: DeskWiring,
 }
 

@@ -13,6 +13,8 @@ pub struct SequenceBytes {
     pub state: usize,
     /// The largest part of a body that one layer has.
     pub widest_layer: usize,
+    /// The largest block that sparse attention chooses, in one KV head.
+    pub block: usize,
     /// The most tokens that a row reads in any layer.
     pub visible_tokens: usize,
 }
@@ -43,6 +45,7 @@ impl SequenceBytes {
             index: self.index + other.index,
             state: self.state + other.state,
             widest_layer: self.widest_layer.max(other.widest_layer),
+            block: self.block.max(other.block),
             visible_tokens: self.visible_tokens.max(other.visible_tokens),
         }
     }
@@ -87,6 +90,7 @@ mod tests {
         index: 3 * KIB,
         state: 500 * KIB,
         widest_layer: 10 * KIB,
+        block: 128,
         visible_tokens: 2051,
     };
 

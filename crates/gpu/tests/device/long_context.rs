@@ -8,8 +8,8 @@ use esker_device::{
     Capacity, Cores, Device, Error, Input, KvType, Misses, Op, PAGE_TOKENS, PageBlocks, PageId, StateId, Step,
 };
 use esker_fake_driver::Call;
-use esker_gpu::Options;
 use esker_gpu::plain_cores::PlainCores;
+use esker_gpu::{Gpu, Options};
 use esker_model::{Mixer, Model};
 use esker_quant::Format;
 
@@ -68,6 +68,43 @@ fn the_cores_attend_to_their_share_of_the_blocks_in_ram_but_only_beside_misses()
     assert!(0 < half && half < all, "{half} of {all}");
     assert!(core_keys(90, KvType::Int8, Some(2), Some(0.0)) > 0 && core_keys(60, KvType::Q4_0, Some(2), Some(0.0)) > 0);
     assert_eq!([core_keys(86, KvType::F16, Some(2), Some(1.0)), core_keys(86, KvType::F16, None, Some(0.0))], [0, 0]);
+}
+
+/// Decodes one token at `index` in a sparse layer. Returns the blocks that the card has found, and those it has missed.
+fn fetched_blocks(gpu: &mut Gpu, index: usize) -> [u64; 2] {
+    let (mut step, before, pages) = (Step::default(), gpu.counters(), Vec::from_iter((0..8).map(PageId)));
+    step.push_run(&[0; 8 * PAGE_TOKENS], index..index + 1, &pages, StateId(0));
+    gpu.run(&step, Input::Embeddings, &[Op::Attention(1)], &mut []).unwrap();
+    let after = gpu.counters();
+    [after.found_blocks - before.found_blocks, after.missed_blocks - before.missed_blocks]
+}
+
+#[test]
+fn a_block_crosses_the_link_once_until_a_page_leaves_the_card() {
+    let mut gpu = open(&rig(86), &model(), &longest(), &resident(PAGE_TOKENS)).unwrap();
+    assert_eq!(fetched_blocks(&mut gpu, 0), [0, 0]);
+    for index in [PAGE_TOKENS, 2 * PAGE_TOKENS] {
+        // The same row chooses the same blocks, and all but its own are in RAM.
+        let all = 7 * Shape::SMALL_DENSE.attention.kv_heads as u64;
+        assert_eq!([(); 3].map(|()| fetched_blocks(&mut gpu, index)), [[0, all], [all, 0], [all, 0]]);
+    }
+}
+
+/// With few pages the cache has fewer slots than a step wants, and with more it has room for several steps.
+#[test]
+fn answers_hold_when_blocks_are_found_replaced_or_left_in_ram() {
+    let model = sparse_with_experts();
+    let schedule = Schedule::new(model.vocabulary()).step(&[(0, 20)]).at_depth(760).verify(&[(0, 5, 2)]).decode(0, 12);
+    let answers = Answers::compute(&model, schedule).unwrap();
+    let found = [0, 20].map(|more| {
+        let capacity = Capacity { pages: answers.capacity().pages + more, ..answers.capacity() };
+        let options = Options { most_cached_experts: Some(2), link_fraction: Some(1.0), ..resident(PAGE_TOKENS) };
+        let mut gpu = open(&rig(86), &model, &capacity, &options).unwrap();
+        let report = answers.judge(&mut gpu).unwrap();
+        assert!(report.passes(), "with {more} more pages\n{report}");
+        gpu.counters().found_blocks
+    });
+    assert!(0 < found[0] && found[0] < found[1], "{found:?}");
 }
 
 /// Attend too late for the card when they are first asked.

@@ -33,7 +33,7 @@ impl MixerBlock {
             stride: projected.stride,
             out: 0,
             chosen: 0,
-            desks: Default::default(),
+            ram: Default::default(),
             scratch: if pass.decoding { pass.scratch.attention } else { pass.scratch.second },
         };
         core.store_only(&queue.stream, &io, pass.decoding)?;

@@ -22,6 +22,8 @@ pub struct Arguments {
     pub index_queries: u64,
     pub scores: u64,
     pub chosen: u64,
+    pub places: u64,
+    pub block_cache: u64,
     pub desks: u64,
     pub handshake: u64,
     pub desk_bytes: u32,
@@ -44,6 +46,8 @@ pub struct Scratch {
     /// Partial sums of one head each.
     pub partials: usize,
     pub scores: usize,
+    /// Addresses of blocks.
+    pub places: usize,
 }
 
 /// Bytes of one row's queries, indexer queries and chosen blocks.
@@ -53,31 +57,32 @@ fn row_bytes(shape: &Shape) -> [usize; 3] {
 }
 
 impl Scratch {
-    /// Where the queries, indexer queries, weights, partial sums and scores start, and the end.
-    fn offsets(&self, shape: &Shape) -> [usize; 6] {
+    /// Where the queries, indexer queries, weights, partial sums, scores and places start, and the end.
+    fn offsets(&self, shape: &Shape) -> [usize; 7] {
         let [queries, index_queries, _] = row_bytes(shape).map(|bytes| self.rows * bytes);
         let [weights, partials, scores] =
             [2 * self.partials, self.partials * shape.head_size, self.scores].map(|values| values * size_of::<f32>());
         let mut end = 0;
-        [0, queries, index_queries, weights, partials, scores].map(|bytes| {
+        [0, queries, index_queries, weights, partials, scores, self.places * size_of::<u64>()].map(|bytes| {
             end += bytes.next_multiple_of(ALIGNMENT);
             end
         })
     }
 
     pub fn bytes(&self, shape: &Shape) -> usize {
-        self.offsets(shape)[5]
+        self.offsets(shape)[6]
     }
 }
 
 impl Arguments {
     /// These arguments, for one call.
     pub fn bind(&self, shape: &Shape, io: &MixerIo, scratch: Scratch) -> Self {
-        let [queries, index_queries, weights, partials, scores, _] =
+        let [queries, index_queries, weights, partials, scores, places, _] =
             scratch.offsets(shape).map(|offset| io.scratch + offset as u64);
         let &MixerIo { rows, projected, out, chosen, .. } = io;
         let (count, stride) = (io.count as u32, io.stride as u32);
-        Self { rows, projected, out, queries, partials, weights, index_queries, scores, chosen, count, stride, ..*self }
+        let own = Self { rows, projected, out, chosen, count, stride, ..*self };
+        Self { queries, partials, weights, index_queries, scores, places, ..own }
     }
 
     /// These arguments, for `count` rows from `first` on.

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | Dense decode step | `decode`, `merge` |
 //! | Dense prompt | `store`, `prompt`, and `merge` if it pays to split the keys |
-//! | Sparse decode step | `store`, `scores`, `select`, `sparse`, `merge` |
+//! | Sparse decode step | `store`, `scores`, `select`, `fetch` if pages lie in RAM, `sparse`, `merge` |
 //! | Sparse prompt | As a dense one while tokens see all before them, then `scores`, `select`, `sparse` |
 
 mod arguments;
@@ -21,7 +21,7 @@ pub use room::{AttentionRoom, CacheShape};
 pub use shape::PageParts;
 use shape::{DECODE_MERGE_LANES, IndexShape, PROMPT_TILE_ROWS, SCORE_GROUP_ROWS, SCORE_TILE_BLOCKS, Shape};
 
-use super::{Launcher, MixerIo};
+use super::{Launcher, MixerIo, RamWiring};
 use crate::compiler::Kernels;
 use crate::desks::{DeskWiring, SparseLayer};
 use crate::driver::Stream;
@@ -54,11 +54,12 @@ pub struct AttentionCore {
     arguments: Arguments,
 }
 
-/// The kernels that choose a row's blocks.
+/// The kernels that choose a row's blocks, and bring them to the card.
 struct Selection {
     index: IndexShape,
     scores: Launcher,
     select: Launcher,
+    fetch: Launcher,
     /// Blocks of `scores` that the card runs at once.
     score_slots: usize,
 }
@@ -81,9 +82,9 @@ impl AttentionCore {
     /// `constants` is their address, and `offsets` are the starts of this layer's parts of a page.
     pub fn new(kernels: &Kernels, room: AttentionRoom, constants: u64, offsets: PageParts) -> Result<Self> {
         let AttentionRoom { shape, sms, .. } = room;
-        let selection = |(index, [scores, select]): (IndexShape, [super::Recipe; 2])| {
-            let (scores, select) = (scores.load(kernels)?, select.load(kernels)?);
-            Ok(Selection { index, score_slots: scores.resident_blocks(sms)?, scores, select })
+        let selection = |(index, [scores, select, fetch]): (IndexShape, [super::Recipe; 3])| {
+            let (scores, select, fetch) = (scores.load(kernels)?, select.load(kernels)?, fetch.load(kernels)?);
+            Ok(Selection { index, score_slots: scores.resident_blocks(sms)?, scores, select, fetch })
         };
         let (prompt, sliced) = (shape.prompt().load(kernels)?, shape.sliced().load(kernels)?);
         let (page_offset, index_offset) = (offsets.body as u64, offsets.index as u64);
@@ -113,16 +114,20 @@ impl AttentionCore {
     pub fn decode(&self, stream: &Stream, io: &MixerIo) -> Result<()> {
         assert!((1..=DECODE_ROWS).contains(&io.count), "a decode step of {} rows", io.count);
         let bound = self.arguments.bind(&self.shape, io, self.room.decode(io.count));
-        let (DeskWiring { desks, handshake, desk_bytes, layer }, splits) = (io.desks, self.decode_splits as u32);
+        let RamWiring { block_cache, handshake, desks: DeskWiring { desks, desk_bytes, layer } } = io.ram;
+        let (bound, splits) = (Arguments { block_cache, handshake, ..bound }, self.decode_splits as u32);
         let partials_each = splits + u32::from(desks != 0);
-        let mut arguments =
-            Arguments { splits, partials_each, decoding: 1, desks, handshake, desk_bytes, layer, ..bound };
+        let mut arguments = Arguments { splits, partials_each, decoding: 1, desks, desk_bytes, layer, ..bound };
         if let Some(selection) = &self.selection {
             arguments.score_stride = self.room.longest_stride as u32;
             self.store(stream, &arguments)?;
             selection.choose(stream, io.count, &arguments)?;
+            if block_cache != 0 {
+                let shares = self.shape.seen_blocks().div_ceil(selection.fetch.threads / 32) + usize::from(desks != 0);
+                selection.fetch.launch(stream, [io.count, shares, 1], true, &arguments)?;
+            }
         }
-        let grid = [io.count, partials_each as usize, self.shape.kv_heads];
+        let grid = [io.count, self.decode_splits, self.shape.kv_heads];
         self.sliced.launch(stream, grid, true, &arguments)?;
         self.merge(stream, &self.decode_merge, DECODE_MERGE_LANES, &arguments)
     }

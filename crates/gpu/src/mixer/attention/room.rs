@@ -63,6 +63,11 @@ impl AttentionRoom {
         self.shape.index.map_or(usize::MAX, |index| index.visible_tokens())
     }
 
+    /// Of one KV head's tokens in a block that sparse attention chooses.
+    pub fn block_bytes(&self) -> usize {
+        self.shape.index.map_or(0, |index| index.block_tokens * self.shape.token().bytes())
+    }
+
     /// Of a row in `MixerIo::chosen`.
     pub fn chosen_bytes(&self) -> usize {
         self.shape.index.map_or(0, |index| index.blocks_kept * size_of::<u32>())
@@ -80,12 +85,13 @@ impl AttentionRoom {
 
     pub(super) fn decode(&self, rows: usize) -> Scratch {
         let partials_each = self.decode_splits + usize::from(self.shape.index.is_some());
-        Scratch { rows, partials: rows * self.shape.heads * partials_each, scores: rows * self.longest_stride }
+        let (partials, places) = (rows * self.shape.heads * partials_each, rows * self.shape.seen_blocks());
+        Scratch { rows, partials, scores: rows * self.longest_stride, places }
     }
 
     pub(super) fn prompt(&self, rows: usize) -> Scratch {
         let split_rows = MOST_SPLIT_WAVES * self.prompt_slots * PROMPT_TILE_ROWS;
         let partials = split_rows.min(rows * self.shape.heads * MOST_PROMPT_SPLITS);
-        Scratch { rows, partials, scores: rows.min(SCORED_ROWS) * self.longest_stride }
+        Scratch { rows, partials, scores: rows.min(SCORED_ROWS) * self.longest_stride, places: 0 }
     }
 }

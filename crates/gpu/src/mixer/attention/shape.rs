@@ -121,6 +121,11 @@ impl Shape {
         self.heads + 2 * self.kv_heads + self.index.map_or(0, |index| index.heads + 1)
     }
 
+    /// The most blocks that a row of sparse attention sees, over all KV heads.
+    pub fn seen_blocks(&self) -> usize {
+        self.index.map_or(0, |index| self.kv_heads * (index.blocks_kept + 1))
+    }
+
     /// Keys in a tile of the kernels for few rows. Older cards have 48 KiB of shared memory.
     pub fn sliced_tile_keys(&self) -> usize {
         if self.head_size == 256 && !self.has_tensor_cores() { 16 } else { 32 }
@@ -181,17 +186,19 @@ impl Shape {
         self.merge(self.prompt_tile_keys(), 1)
     }
 
-    /// The indexer's scores, and the selection among them.
-    pub fn indexer(&self) -> Option<[Recipe; 2]> {
+    /// The indexer's scores, the selection among them, and the fetching of what is selected.
+    pub fn indexer(&self) -> Option<[Recipe; 3]> {
         let index = self.index?;
         let query_bytes = padded_bytes(SCORE_GROUP_ROWS * index.heads, index.head_size);
         // With groups of eight the two selections are then equally long. More would not fit in 48 KiB.
         let most_groups = (8 * index.blocks_kept).min(4096);
         let select = self.spec("attention_select.cu", "attention_select").define("MOST_GROUPS", most_groups);
         let select_bytes = (2048 + most_groups + 20 + index.blocks_kept) * size_of::<u32>();
+        let fetch = self.spec("attention_fetch.cu", "attention_fetch").define("TILE_KEYS", self.sliced_tile_keys());
         Some([
             Recipe::new(self.spec("attention_scores.cu", "attention_scores"), 256, query_bytes),
             Recipe::new(select, 512, select_bytes.next_multiple_of(16)),
+            Recipe::new(fetch, 128, 0),
         ])
     }
 

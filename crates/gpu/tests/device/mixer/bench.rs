@@ -160,16 +160,8 @@ impl<'a> Bench<'a> {
         let [rows, projected, out, scratch] = buffers.each_ref().map(DeviceBuffer::address);
         let chosen =
             self.garbage(if let Core::Attention(_, room) = &self.core { count * room.chosen_bytes() } else { 0 });
-        let io = MixerIo {
-            rows,
-            count,
-            projected,
-            stride,
-            out,
-            chosen: chosen.address(),
-            scratch,
-            desks: Default::default(),
-        };
+        let io =
+            MixerIo { rows, count, projected, stride, out, chosen: chosen.address(), scratch, ram: Default::default() };
         match (&self.core, step) {
             (Core::Attention(core, _), Step::Prompt(..)) => core.prompt(stream, &io, start),
             (Core::Attention(core, _), Step::Decode(_)) => core.decode(stream, &io),
