@@ -31,6 +31,7 @@ struct ChooseParameters {
     const Board* board;    // null unless an earlier layer has guessed at this one
     Board* next_board;     // null unless this one guesses
     const float* next_logits;
+    const u64* next_table;
     const u32* landed;     // for each place, the last promise's number
     u64 landing;           // the first place
     const Screen* screen;
@@ -80,6 +81,9 @@ DEVICE void post_to_cores(const ChooseParameters& p, u32 core_uses, u32 wanted) 
     }
 }
 
+// Beside the bits of the rows that are guessed to want an expert: the card has it.
+constexpr u32 IS_HELD = 1 << 31;
+
 // What an expert's first use, its leader, tells the others.
 struct Seat {
     u8 first_job;
@@ -90,7 +94,8 @@ struct Seat {
 // The routing of a decode step, in one block.
 extern "C" __global__ void __launch_bounds__(256) choose(const ChooseParameters p) {
     __shared__ u64 table[EXPERTS];
-    __shared__ u32 rows_of[EXPERTS], chosen[256], by_warp[2][8], core_rows, row_misses[16], dropped;
+    __shared__ u32 rows_of[EXPERTS], chosen[256], by_warp[2][8], core_rows;
+    __shared__ u32 next_rows_of[EXPERTS], guessed[256], row_misses[16];
     __shared__ Seat seats[EXPERTS];
     __shared__ Vacancies vacancies;
     __shared__ Promises promises;
@@ -101,16 +106,16 @@ extern "C" __global__ void __launch_bounds__(256) choose(const ChooseParameters 
     for (u32 e = use; e < EXPERTS; e += 256) table[e] = __ldcg(p.table + e), rows_of[e] = 0;
     for (u32 i = use; i <= uses; i += 256) link_share[i] = p.link_share[i];
     const bool screens = p.screen_role != SCREEN_NONE;
-    Screen screen = {};
-    RowMisses so_far = {};
-    if (use < 32) {
-        if (screens) screen = *p.screen;
-        // The layer before has chosen long ago.
-        if (p.screen_role == SCREEN_GOES_ON && use < p.rows) so_far = load_misses(p.handshake->rows + use);
-        const u32 rows = dropped_rows(screen, so_far);
-        if (use < 16) row_misses[use] = 0;
-        if (use == 0) core_rows = 0, dropped = rows;
+    const Screen screen = screens ? *p.screen : Screen{};
+    // Each warp has all rows' counts. The layer before has chosen long ago.
+    const u32 lane = use % 32;
+    RowMisses so_far = p.screen_role == SCREEN_GOES_ON && lane < p.rows ? load_misses(p.handshake->rows + lane) : RowMisses{};
+    if (screens && p.next_board) {
+        for (u32 e = use; e < EXPERTS; e += 256) next_rows_of[e] = __ldcg(p.next_table + e) & IN_RAM ? 0 : IS_HELD;
     }
+    u32 dropped = dropped_rows(screen, so_far);
+    if (use < 16) row_misses[use] = 0;
+    if (use == 0) core_rows = 0;
     __syncthreads();
     await_earlier_kernels();
 
@@ -124,6 +129,7 @@ extern "C" __global__ void __launch_bounds__(256) choose(const ChooseParameters 
         const u32 picked = row * count + pick.rank;
         if (is_guess) {
             *(volatile u32*)&p.next_board->guesses[picked] = 1 + pick.expert;
+            if (screens && pick.rank < USED) guessed[row * USED + pick.rank] = pick.expert, atomicOr(&next_rows_of[pick.expert], 1u << row);
             continue;
         }
         p.chosen[picked] = chosen[picked] = pick.expert, p.weights[picked] = pick.weight;
@@ -131,15 +137,28 @@ extern "C" __global__ void __launch_bounds__(256) choose(const ChooseParameters 
     }
     __syncthreads();
 
-    const bool active = use < uses && !(dropped >> use / USED & 1);
-    const u32 expert = active ? chosen[use] : 0, total = __popc(rows_of[expert]);
-    const u32 earlier = __popc(rows_of[expert] & ((1u << min(use / USED, 16u)) - 1));
+    const u32 earlier_rows = (1u << min(use / USED, 16u)) - 1;
+    auto is_active = [&] { return use < uses && !(dropped >> use / USED & 1); };
+    if (screens) {
+        if (is_active()) {
+            const bool misses = !p.board && (table[chosen[use]] & IN_RAM) && !(rows_of[chosen[use]] & earlier_rows);
+            const bool will_miss = p.next_board && !(next_rows_of[guessed[use]] & (earlier_rows | IS_HELD));
+            if (misses || will_miss) atomicAdd(&row_misses[use / USED], (u32)misses + will_miss);
+        }
+        __syncthreads();
+        const u32 layers = !p.board + !!p.next_board;
+        if (layers && lane < p.rows && !(dropped >> lane & 1)) so_far = so_far.after(row_misses[lane], layers, screen);
+        dropped = dropped_rows(screen, so_far);
+        if (use < p.rows) p.handshake->rows[use] = so_far;
+        if (use == 0) p.handshake->dropped_rows = dropped;
+    }
+
+    const bool active = is_active();
+    const u32 expert = active ? chosen[use] : 0, rows = rows_of[expert] & ~dropped;
+    const u32 total = __popc(rows), earlier = __popc(rows & earlier_rows);
     const u64 entry = table[expert];
     const bool leads = active && earlier == 0, leads_miss = leads && (entry & IN_RAM);
-    if (screens && leads_miss) atomicAdd(&row_misses[use / USED], 1u);
     const u32 misses = __syncthreads_count(leads_miss);
-    if (screens && use < p.rows && !(dropped >> use & 1)) p.handshake->rows[use] = so_far.after_layer(row_misses[use], screen);
-    if (screens && use == 0) p.handshake->dropped_rows = dropped;
 
     Seat seat = {(u8)use, 0, false};
     u32 listed = uses, heavy = 0, core_uses = 0, over_link = 0, on_their_way = 0, promised_place = LANDING_PLACES;
@@ -157,7 +176,7 @@ extern "C" __global__ void __launch_bounds__(256) choose(const ChooseParameters 
         const u32 promised = pinned.total >> 16, order = is_promised ? pinned.before >> 16 : promised + (pinned.before & 0xffff);
         over_link = min(pinned.total & 0xffff, (u32)link_share[misses - promised]);
         seat.is_for_cores = leads_miss && (entry == IN_RAM || order >= promised + over_link);
-        if (seat.is_for_cores) atomicOr(&core_rows, rows_of[expert]);
+        if (seat.is_for_cores) atomicOr(&core_rows, rows);
         if (leads_miss && !seat.is_for_cores) {
             atomicAdd(&p.handshake->link_uses, total);
             if (order < vacancies.count) keep_at = vacancies.take(order, expert, p.vacancies, p.table);
@@ -174,13 +193,13 @@ extern "C" __global__ void __launch_bounds__(256) choose(const ChooseParameters 
         if (active) seat = seats[expert];
     }
 
-    if (p.next_board && use == 0) *(volatile u32*)&p.next_board->report = board_report(on_their_way, over_link, core_uses);
+    if (p.next_board && use == 0) *(volatile u32*)&p.next_board->report = board_report(on_their_way, over_link, core_uses, dropped);
 
     Job* own_job = nullptr;
     if (use < uses) {
         p.jobs[use].listed = listed, p.jobs[use].heavy = heavy;
         if (use >= listed) p.jobs[use].count = 0;
-        if (!active) p.on_cores[use] = 0, p.weights[use] = 0;
+        if (!active) p.chosen[use] = NO_EXPERT, p.on_cores[use] = 0, p.weights[use] = 0;
     }
     if (active) {
         const u32 place = seat.first_place + earlier, within = earlier % p.job_tokens;

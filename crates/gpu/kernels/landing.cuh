@@ -18,7 +18,10 @@ struct Board {
 };
 
 // What the layer that guesses waits for: promised copies, experts that it reads over the link, and whether the cores.
-DEVICE u32 board_report(u32 on_their_way, u32 over_link, bool has_cores) { return 1 | has_cores << 1 | on_their_way << 8 | over_link << 16; }
+// The guesses of `dropped` rows are void.
+DEVICE u32 board_report(u32 on_their_way, u32 over_link, bool has_cores, u32 dropped) {
+    return 1 | has_cores << 1 | on_their_way << 4 | over_link << 8 | dropped << 16;
+}
 
 // A layer's promises, in shared memory.
 struct Promises {

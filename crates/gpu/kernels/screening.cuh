@@ -12,15 +12,18 @@ struct Screen {
     u32 most_layers;  // after which dropping saves too little
 };
 
-// A row's misses, apart from those that an earlier row has too, in the layers where it has had experts.
+// In a dropped row's routing.
+constexpr u32 NO_EXPERT = ~0u;
+
+// A row's misses, apart from those that an earlier row has too. A layer that is guessed at counts as guessed, and so earlier.
 struct alignas(8) RowMisses {
     u16 misses, layers;
     float least_rate;  // the highest that it has been sure to have at least
 
-    DEVICE RowMisses after_layer(u32 more, Screen screen) const {
+    DEVICE RowMisses after(u32 more, u32 more_layers, Screen screen) const {
         // The rate of which this count lies 1.5 standard deviations above the mean.
-        const float root = sqrtf(misses + more + 0.5625f) - 0.75f, rate = root * root / (layers + 1);
-        return {(u16)(misses + more), (u16)(layers + 1), layers < screen.most_layers ? fmaxf(least_rate, rate) : least_rate};
+        const float root = sqrtf(misses + more + 0.5625f) - 0.75f, rate = root * root / (layers + more_layers);
+        return {(u16)(misses + more), (u16)(layers + more_layers), layers < screen.most_layers ? fmaxf(least_rate, rate) : least_rate};
     }
 };
 

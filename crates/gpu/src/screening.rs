@@ -3,6 +3,9 @@
 use bytemuck::{Pod, Zeroable};
 use esker_device::{DECODE_ROWS, Screening, Step};
 
+/// `NO_EXPERT` of `screening.cuh`.
+pub const NO_EXPERT: u32 = u32::MAX;
+
 /// `ScreenRole` of `screening.cuh`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum ScreenRole {
@@ -17,8 +20,7 @@ pub enum ScreenRole {
 #[repr(C)]
 pub struct RowMisses {
     misses: u16,
-    /// In which the row has had experts.
-    pub layers: u16,
+    layers: u16,
     least_rate: f32,
 }
 

@@ -72,7 +72,20 @@ pub fn run(files: &ModelFiles, prompts: Vec<Vec<u32>>) -> Result<()> {
     for start in (first..tokens.len()).step_by(WINDOW) {
         advance(&mut pipeline, &tokens, start..start + WINDOW)?;
     }
-    print(&format!("{DECODED} steps of {WINDOW} rows, as drafts are checked"), &pipeline.finish_profile()?)
+    print(&format!("{DECODED} steps of {WINDOW} rows, as drafts are checked"), &pipeline.finish_profile()?)?;
+
+    if pipeline.has_draft_layer() {
+        pipeline.start_profile();
+        for token in tokens.split_off(tokens.len() - DECODED) {
+            let (mut step, index) = (Step::default(), tokens.len());
+            tokens.push(token);
+            step.draws.push(Draw::greedy(0));
+            step.push_run(&tokens, index..index + 1, &pages, StateId(0));
+            pipeline.draft(&step, false, &mut [0], &mut [0.0])?;
+        }
+        print(&format!("{DECODED} guesses of the draft layer"), &pipeline.finish_profile()?)?;
+    }
+    Ok(())
 }
 
 fn print(title: &str, times: &[KernelTime]) -> Result<()> {

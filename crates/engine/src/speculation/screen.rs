@@ -15,7 +15,7 @@ const MEMORY: usize = 256;
 const PLAIN_MEMORY: f32 = 32.0;
 
 /// The misses that a draft has had by the time that it is dropped, as a share of the limit.
-const PAID_SHARE: f32 = 0.5;
+const PAID_SHARE: f32 = 0.2;
 
 #[derive(Clone, Copy)]
 struct Outcome {

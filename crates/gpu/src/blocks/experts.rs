@@ -29,6 +29,8 @@ pub struct Wiring {
     pub core_outputs: u64,
     /// This layer's, if an earlier one guesses at it, and that of the one at which this one guesses. Else null.
     pub boards: [u64; 2],
+    /// Of that later layer.
+    pub next_table: u64,
     pub landing: Landing,
     pub screen: u64,
     pub screen_role: ScreenRole,
@@ -211,6 +213,7 @@ impl ExpertBlock {
             board,
             next_board,
             next_logits: next_logits.address,
+            next_table: wiring.next_table,
             landed: wiring.landing.flag(wiring.layer, 0),
             landing: wiring.landing.place(wiring.layer, 0),
             screen: wiring.screen,

@@ -46,6 +46,7 @@ pub struct ChooseParameters {
     pub board: u64,
     pub next_board: u64,
     pub next_logits: u64,
+    pub next_table: u64,
     pub landed: u64,
     pub landing: u64,
     pub screen: u64,

@@ -37,6 +37,8 @@ pub struct Posted {
     pub has_cores: bool,
     on_their_way: u32,
     over_link: u32,
+    /// A bit for each row whose guesses are void.
+    dropped: u32,
 }
 
 /// A guess at an expert that the card lacks.
@@ -170,7 +172,8 @@ impl Guesses {
             (self.next, word) = (self.next + 1, newer);
         }
         let by = self.layers[self.next].0 - DISTANCE;
-        Some(Posted { by, has_cores: word & 2 != 0, on_their_way: word >> 8 & 255, over_link: word >> 16 })
+        let [on_their_way, over_link, dropped] = [word >> 4 & 15, word >> 8 & 255, word >> 16];
+        Some(Posted { by, has_cores: word & 2 != 0, on_their_way, over_link, dropped })
     }
 
     /// Queues the copies that are worth making. The layer that has posted waits `core_seconds` for the cores.
@@ -192,7 +195,7 @@ impl Guesses {
         }
         self.note_traffic(reads);
         self.unblocked = Some((by, now + Duration::from_secs_f64(on_their_way + reads)));
-        self.list_missing(layer, sources.cache);
+        self.list_missing(layer, posted.dropped, sources.cache);
         self.next += 1;
 
         let busy = self.link_free.saturating_duration_since(now).as_secs_f64();
@@ -213,11 +216,12 @@ impl Guesses {
     }
 
     /// Nothing orders the guesses with the report, so one that has not arrived is left out.
-    fn list_missing(&mut self, layer: usize, cache: &Cache) {
+    fn list_missing(&mut self, layer: usize, dropped: u32, cache: &Cache) {
         let (used, entries) = (self.layers[self.next].1, cache.entries(layer));
         let mut missing = std::mem::take(&mut self.missing[layer]);
         let ranks = guessed_ranks(entries.len(), used);
-        for (rank, row) in (0..ranks).flat_map(|rank| (0..self.rows).map(move |row| (rank, row))) {
+        let rows = (0..self.rows).filter(|row| dropped >> row & 1 == 0);
+        for (rank, row) in (0..ranks).flat_map(|rank| rows.clone().map(move |row| (rank, row))) {
             let guess = self.word(layer, GUESSES + 4 * (row * ranks + rank)).load(Ordering::Relaxed).checked_sub(1);
             let is_new = |&expert: &u32| missing.iter().all(|known| known.expert != expert);
             let expert = guess.filter(|&expert| entries[expert as usize] & IN_RAM != 0).filter(is_new);

@@ -8,7 +8,7 @@ use crate::entry::Entry;
 use crate::exchange::{Exchange, Handshake};
 use crate::experts::Tier;
 use crate::scratch::Pass;
-use crate::screening::Screen;
+use crate::screening::{NO_EXPERT, Screen};
 
 /// Graphs take memory on the card, so only those of 28 kinds of step are kept. An n-gram layer cuts each in two.
 pub fn most_recordings(has_ngram: bool) -> usize {
@@ -215,17 +215,16 @@ impl Gpu {
 
     /// Returns the step's uses of experts.
     fn note_routing(&mut self, ops: &[Op], rows: usize) -> Result<u64> {
-        let (mut all, mut passed, screening) = (0, 0, self.screening);
-        let counts = self.exchange.handshake().rows;
+        let (mut all, screening) = (0, self.screening);
         for &op in ops {
             let Op::Experts(layer) = op else { continue };
             let layer = layer - self.blocks.range.start;
             let (used, first) = (expert_block(&self.blocks, layer)?.used, rows * self.uses_before[layer]);
-            let routed = (0..rows).filter(|&row| !screening.has_dropped(row) || passed < counts[row].layers).count();
-            (all, passed) = (all + (used * routed) as u64, passed + 1);
+            let routing = &self.exchange.routing()[first..][..rows * used];
+            let routed = routing.iter().step_by(used).filter(|&&expert| expert != NO_EXPERT).count();
+            all += (used * routed) as u64;
             self.last_routing = self.exchange.routing_address() + 4 * first as u64;
             if let Some(tier) = &mut self.tier {
-                let routing = &self.exchange.routing()[first..][..rows * used];
                 let sound = routing.chunks_exact(used).enumerate().filter(|&(row, _)| !screening.has_dropped(row));
                 sound.for_each(|(_, experts)| tier.popularity.observe_token(layer, experts));
                 tier.guesses.judge(layer, (routed == rows).then_some(routing));

@@ -157,6 +157,7 @@ impl Gpu {
             core_inputs,
             core_outputs,
             boards: [layer, layer + DISTANCE].map(board),
+            next_table: self.guesser(layer).map_or(0, |_| self.cache.table_address(layer + DISTANCE)),
             landing: self.landing(),
             screen: self.exchange.screen_address(),
             screen_role: match keeps && rows > 1 {

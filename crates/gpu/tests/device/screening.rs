@@ -42,9 +42,9 @@ fn a_dear_draft_is_dropped_with_the_rest_of_its_run_and_other_rows_keep_their_bi
             assert!(own.iter().all(|value| value.is_finite()) && (own != whole) == (dropped >> row & 1 == 1), "{row}");
         }
         let misses = |counters: Counters| counters.link_misses + counters.core_misses;
-        // Of seven rows in four layers, two are spared the last two or three.
+        // Of seven rows in four layers, two are spared the last three or all.
         let spared = 28 * (2 * misses(before) - misses(counters)) / misses(before);
-        assert!(counters.hits == 0 && [4, 6].contains(&spared), "{counters:?}");
+        assert!(counters.hits == 0 && [6, 8].contains(&spared), "{counters:?}");
     }
 }
 
