@@ -16,6 +16,7 @@ use crate::stream::{Stream, require_no_capture};
 
 const ALREADY_REGISTERED: i32 = 712;
 const PEER_ACCESS_UNSUPPORTED: i32 = 217;
+const NOT_SUPPORTED: i32 = 801;
 const DEVICE_MAP: u32 = 2;
 const ALIGNMENT: usize = 256;
 /// A card hands out memory in pages of this size, and packs only small buffers together.
@@ -150,6 +151,28 @@ exports! {
         admit(Call::Copy, UNKNOWN)?;
         require_on_card(to, bytes)?;
         stream.copy(to, from, bytes, is_pinned(from, bytes)?)?
+    }
+    fn cuMemcpyBatchAsync_v2(
+        to: *const usize,
+        from: *const usize,
+        bytes: *const usize,
+        count: usize,
+        attributes: &[u32; 6],
+        first_copy: &usize,
+        attribute_count: usize,
+        stream: &Stream,
+    ) {
+        // So that older cards try the way without batches.
+        require(current()?.shape.arch >= 75, NOT_SUPPORTED, "this card takes no batches")?;
+        require([attributes[0] as usize, *first_copy, attribute_count] == [1, 0, 1], INVALID_VALUE, "other attributes")?;
+        // A batch has no order.
+        for index in (0..count).rev() {
+            let [to, from, bytes] = [to, from, bytes].map(|list| *list.add(index));
+            admit(Call::Copy, UNKNOWN)?;
+            require_on_card(to, bytes)?;
+            require(is_pinned(from, bytes)?, INVALID_VALUE, "the source is not pinned")?;
+            stream.copy(to, from, bytes, true)?
+        }
     }
     fn cuMemcpyDtoHAsync_v2(to: usize, from: usize, bytes: usize, stream: &Stream) {
         admit(Call::Copy, UNKNOWN)?;

@@ -32,7 +32,7 @@ struct ChooseParameters {
     Board* next_board;     // null unless this one guesses
     const float* next_logits;
     const u64* next_table;
-    const u32* landed;     // for each place, the last promise's number
+    const u32* landed;     // the number of the last promises that have landed
     u64 landing;           // the first place
     const Screen* screen;
     u32 logits_stride, rows, layer, job_tokens;
@@ -161,13 +161,14 @@ extern "C" __global__ void __launch_bounds__(256) choose(const ChooseParameters 
     const u32 misses = __syncthreads_count(leads_miss);
 
     Seat seat = {(u8)use, 0, false};
-    u32 listed = uses, heavy = 0, core_uses = 0, over_link = 0, on_their_way = 0, promised_place = LANDING_PLACES;
+    u32 listed = uses, heavy = 0, core_uses = 0, over_link = 0, promised_place = LANDING_PLACES;
     u64 keep_at = 0;
+    bool awaits_copies = false;
     if (misses) {
         vacancies.list(own_vacancy, rows_of);
         if (p.board) {
             if (use < LANDING_PLACES) promises.words[use] = own_promise;
-            on_their_way = __syncthreads_count(own_promise && !has_landed(own_promise, p.landed + use));
+            awaits_copies = __syncthreads_count(use == 0 && own_promise && !has_landed(own_promise, p.landed));
             if (active && (entry & IN_RAM)) promised_place = promises.place_of(expert);
         }
         // Promised experts are counted in the high half, and other pinned ones in the low one.
@@ -193,7 +194,7 @@ extern "C" __global__ void __launch_bounds__(256) choose(const ChooseParameters 
         if (active) seat = seats[expert];
     }
 
-    if (p.next_board && use == 0) *(volatile u32*)&p.next_board->report = board_report(on_their_way, over_link, core_uses, dropped);
+    if (p.next_board && use == 0) *(volatile u32*)&p.next_board->report = board_report(awaits_copies, core_uses, over_link, dropped);
 
     Job* own_job = nullptr;
     if (use < uses) {

@@ -5,7 +5,7 @@
 constexpr int LANDING_PLACES = 8;
 
 // A copy that the host has queued. Its low 16 bits are 1 + the expert, the next 16 the microseconds for which it may
-// be awaited, and the high half is a number, which follows the expert to the card.
+// be awaited, and the high half is a number, which follows the layer's experts to the card.
 typedef u64 Promise;
 
 DEVICE bool has_landed(Promise promise, const u32* number) { return *(const volatile u32*)number == promise >> 32; }
@@ -17,10 +17,10 @@ struct Board {
     u32 guesses[320];         // for each row and each of GUESSED ranks, 1 + the expert that is likely to have it
 };
 
-// What the layer that guesses waits for: promised copies, experts that it reads over the link, and whether the cores.
+// What the layer that guesses waits for: whether promised copies and the cores, and experts that it reads over the link.
 // The guesses of `dropped` rows are void.
-DEVICE u32 board_report(u32 on_their_way, u32 over_link, bool has_cores, u32 dropped) {
-    return 1 | has_cores << 1 | on_their_way << 4 | over_link << 8 | dropped << 16;
+DEVICE u32 board_report(bool awaits_copies, bool has_cores, u32 over_link, u32 dropped) {
+    return 1 | has_cores << 1 | awaits_copies << 2 | over_link << 8 | dropped << 16;
 }
 
 // A layer's promises, in shared memory.
@@ -43,7 +43,7 @@ struct Promises {
     // False if the copy is overdue. The expert can still be read from RAM.
     DEVICE bool await(u32 place, const u32* landed) const {
         const u64 end = nanoseconds() + 1000 * (u64)(u16)(words[place] >> 16);
-        while (!has_landed(words[place], landed + place)) {
+        while (!has_landed(words[place], landed)) {
             if (nanoseconds() > end) return false;
         }
         return true;

@@ -1,6 +1,7 @@
 //! Copies to the card, and the pinned ring through which everything goes that is not pinned itself.
 
 use std::io;
+use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 use std::time::Instant;
 
@@ -14,6 +15,9 @@ const SEGMENT_BYTES: usize = 8 << 20;
 
 /// Staged copies that take so many times as long as pinned ones are waiting for more than the link.
 const STAGING_NOISE: f64 = 1.25;
+
+/// Of a layer's experts.
+const USUAL_BATCH: usize = 4;
 
 /// What one worker fills at a time: small enough to share out one expert.
 pub const PIECE_BYTES: usize = 128 << 10;
@@ -151,19 +155,22 @@ impl Link {
         Ok(if sent > STAGING_NOISE * pinned_seconds { sent } else { alone.min(sent) })
     }
 
-    /// Times copies of `bytes` bytes each to `to`, and gives the seconds for one.
-    pub fn measure(&self, to: u64, bytes: usize) -> Result<f64> {
-        const COPIES: u32 = 8;
+    /// Times batches of copies of `bytes` bytes each into `room`, which holds at least one. Gives the seconds for one.
+    pub fn measure(&self, room: Range<u64>, bytes: usize) -> Result<f64> {
+        const BATCHES: usize = 2;
         let (context, size) = (self.stream.context(), bytes.min(self.ring.bytes()));
         let (start, end) = (Event::timed(context)?, Event::timed(context)?);
-        for copy in 0..=COPIES {
+        let from = std::ptr::slice_from_raw_parts(self.ring.host().cast_const(), size);
+        let copies = (room.start..=room.end - size as u64).step_by(size).take(USUAL_BATCH).map(|to| (to, from));
+        for batch in 0..=BATCHES {
             // SAFETY: nothing writes the ring before the wait below.
-            unsafe { self.stream.upload_async(to, self.ring.host(), size) }?;
-            if copy == 0 {
+            unsafe { self.stream.upload_all(copies.clone()) }?;
+            if batch == 0 {
                 start.record(&self.stream)?;
             }
         }
         end.record(&self.stream)?;
-        Ok(end.elapsed_since(&start)?.as_secs_f64().max(1e-9) / f64::from(COPIES) * bytes as f64 / size as f64)
+        Ok(end.elapsed_since(&start)?.as_secs_f64().max(1e-9) / (BATCHES * copies.count()) as f64 * bytes as f64
+            / size as f64)
     }
 }

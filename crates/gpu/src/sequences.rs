@@ -52,8 +52,7 @@ pub struct Sequences {
     steps: u64,
     /// The staged pages, and whether the step writes to them.
     staged: Vec<(PageId, bool)>,
-    /// For staging all pages that can be in RAM.
-    staging_bytes: usize,
+    most_block_bytes: usize,
     pub block_cache: BlockCache,
     /// Whether the step is a decode step whose sparse attention may choose blocks in RAM.
     pub fetches_blocks: bool,
@@ -73,7 +72,7 @@ impl Sequences {
             ram: Ram::new(bytes.body, most_in_ram),
             steps: 0,
             staged: Vec::with_capacity(most_in_ram),
-            staging_bytes: most_in_ram * bytes.widest_layer,
+            most_block_bytes: bytes.block_cache_bytes(capacity, budget),
             block_cache: BlockCache::new(bytes.block),
             fetches_blocks: false,
         }
@@ -175,8 +174,7 @@ impl Sequences {
         }
         self.fetches_blocks = in_ram > 0;
         if self.fetches_blocks {
-            let room = self.staging_bytes.min((self.limit - self.end) as usize);
-            self.block_cache.open([self.start, self.end], room.min(in_ram * self.bytes.body));
+            self.block_cache.open([self.start, self.end], self.most_block_bytes.min(in_ram * self.bytes.body));
         }
     }
 
@@ -215,14 +213,14 @@ impl Sequences {
         match source.body {
             Body::Unused => return Ok(()),
             Body::Card(address) => stream.copy(frame, address, self.bytes.body)?,
-            Body::Ram(place) => self.ram.upload(stream, frame, place, 0..self.bytes.body)?,
+            Body::Ram(place) => self.ram.upload(stream, [(frame, place)], 0..self.bytes.body)?,
         }
         stream.copy(index, source.index, self.bytes.index)
     }
 
     /// Queues the copies that a prompt needs before it runs the layer that has this `part` of each body.
     pub fn fetch_staged(&self, stream: &Stream, part: Range<usize>) -> Result<()> {
-        self.staged_places().try_for_each(|(address, place, _)| self.ram.upload(stream, address, place, part.clone()))
+        self.ram.upload(stream, self.staged_places().map(|(address, place, _)| (address, place)), part)
     }
 
     /// Queues the copies that it needs after that layer.
@@ -278,7 +276,7 @@ impl Sequences {
             weakest.body = Body::Ram(place);
             self.pages[number].body = Body::Card(frame);
             if let Body::Ram(place) = body {
-                self.ram.upload(stream, frame, place, whole)?;
+                self.ram.upload(stream, [(frame, place)], whole)?;
                 self.ram.release(place);
             }
         } else if body == Body::Unused {

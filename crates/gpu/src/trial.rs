@@ -60,7 +60,7 @@ pub fn staging_speed(context: &Context, cores: &dyn Cores, source: &[u8]) -> Res
     let read = |number: usize, offset, out: &mut [u8]| {
         copy_from(&source[number % (source.len() / EXPERT_BYTES) * EXPERT_BYTES..])(offset, out)
     };
-    let pinned = link.measure(to.address(), EXPERT_BYTES)?;
+    let pinned = link.measure(to.address()..to.address() + to.bytes() as u64, EXPERT_BYTES)?;
     Ok(EXPERT_BYTES as f64 / link.measure_staging(cores, (to.address(), EXPERT_BYTES), pinned, read)?)
 }
 

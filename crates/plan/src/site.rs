@@ -178,6 +178,7 @@ impl<'a> Site<'a> {
             pool_bytes: (self.pool_bytes() - fit.sequences.state_bytes) as f64,
             token_bytes: fit.sequences.token_bytes,
             resident_tokens: fit.sequences.resident_tokens as f64,
+            block_cache_bytes: fit.sequences.block_cache_bytes as f64,
             span_row_bytes,
             chunk_row_bytes: one_chunk / chunk - span_row_bytes,
             chunk,

@@ -34,4 +34,6 @@ pub struct SequenceRoom {
     pub token_bytes: f64,
     pub resident_tokens: usize,
     pub ram_bytes: usize,
+    /// Of `bytes`, the most that holds copies of blocks from RAM while decoding.
+    pub block_cache_bytes: usize,
 }

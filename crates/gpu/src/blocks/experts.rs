@@ -214,7 +214,7 @@ impl ExpertBlock {
             next_board,
             next_logits: next_logits.address,
             next_table: wiring.next_table,
-            landed: wiring.landing.flag(wiring.layer, 0),
+            landed: wiring.landing.flag(wiring.layer),
             landing: wiring.landing.place(wiring.layer, 0),
             screen: wiring.screen,
             logits_stride: logits.stride as u32,

@@ -2,7 +2,7 @@
 
 use esker_plan::guesses::DISTANCE;
 
-/// The numbers of the promises that have landed, and then the banks' places.
+/// For each bank the number of the last batch that has landed, and then the banks' places.
 #[derive(Clone, Copy, Default)]
 pub struct Landing {
     pub address: u64,
@@ -33,8 +33,8 @@ impl Landing {
         Self::bank_bytes(self.place_bytes) / self.place_bytes
     }
 
-    pub fn flag(&self, layer: usize, place: usize) -> u64 {
-        self.address + ((layer % Self::BANKS * Self::PLACES + place) * size_of::<u32>()) as u64
+    pub fn flag(&self, layer: usize) -> u64 {
+        self.address + (layer % Self::BANKS * size_of::<u32>()) as u64
     }
 
     pub fn place(&self, layer: usize, place: usize) -> u64 {
@@ -56,7 +56,7 @@ mod tests {
                 (0..Landing::BANKS).map(|layer| (0..places).map(move |place| landing.place(layer, place) as usize));
             let edges: Vec<_> = starts.flatten().chain([Landing::bytes(mib << 20)]).collect();
             assert!(landing.places() == places && edges.is_sorted_by(|a, b| a + landing.place_bytes <= *b));
-            assert!(landing.flag(Landing::BANKS - 1, places - 1) < edges[0] as u64);
+            assert!(landing.flag(Landing::BANKS - 1) < edges[0] as u64);
         }
     }
 }

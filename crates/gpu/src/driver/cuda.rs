@@ -57,6 +57,19 @@ pub struct LaunchConfig {
     pub attribute_count: u32,
 }
 
+/// `CUmemcpyAttributes`.
+#[repr(C)]
+pub struct CopyAttributes {
+    source_order: u32,
+    location_hints: [u32; 4],
+    flags: u32,
+}
+
+impl CopyAttributes {
+    /// The source is read in the stream's order, and by a copy engine if the driver has the choice.
+    pub const BESIDE_KERNELS: Self = Self { source_order: 1, location_hints: [0; 4], flags: 1 };
+}
+
 /// `CUdevResource`, holding SMs.
 #[repr(C, align(8))]
 pub struct Resource {
@@ -109,6 +122,15 @@ entry_points! {
 }
 
 entry_points! {
+    /// Copies in any order among themselves, from CUDA 13 on.
+    BatchApi {
+        copy = cuMemcpyBatchAsync_v2(
+            *const u64, *const *const u8, *const usize, usize, *const CopyAttributes, *const usize, usize, Handle
+        );
+    }
+}
+
+entry_points! {
     /// Copies straight from one card to another.
     PeerApi {
         can_reach = cuDeviceCanAccessPeer(*mut i32, i32, i32);
@@ -123,6 +145,7 @@ pub struct Cuda {
     pub parameters: Option<ParameterApi>,
     pub peers: Option<PeerApi>,
     pub signals: Option<SignalApi>,
+    pub batches: Option<BatchApi>,
 }
 
 /// `None` if there is no card.
@@ -135,7 +158,8 @@ pub fn start(library: &'static Library) -> Result<Option<Api>> {
     let lacks = |symbol| too_old(format!("it lacks {symbol}"));
     let (green, parameters) = (GreenApi::resolve(library).ok(), ParameterApi::resolve(library).ok());
     let (peers, signals) = (PeerApi::resolve(library).ok(), SignalApi::resolve(library).ok());
-    let own = Own::Cuda(Cuda { api: CudaApi::resolve(library).map_err(lacks)?, green, parameters, peers, signals });
+    let (api, batches) = (CudaApi::resolve(library).map_err(lacks)?, BatchApi::resolve(library).ok());
+    let own = Own::Cuda(Cuda { api, green, parameters, peers, signals, batches });
     let mut api = Api { calls: Calls::resolve(library).map_err(lacks)?, own, version: (0, 0) };
     // SAFETY: the call takes no pointers.
     match unsafe { (api.init)(0) } {

@@ -15,6 +15,9 @@ pub(super) const STREAM_NON_BLOCKING: u32 = 1;
 pub(super) const EVENT_DISABLE_TIMING: u32 = 2;
 pub(super) const CAPTURE_THREAD_LOCAL: u32 = 1;
 
+/// The most copies in one call to the driver.
+const BATCH: usize = 32;
+
 pub struct Stream {
     context: Context,
     handle: Handle,
@@ -62,6 +65,39 @@ impl Stream {
         // SAFETY: the caller vouches for the host's side, and the driver checks the card's.
         self.transfer(bytes, "copy to the card", |api| unsafe { (api.upload)(to, from, bytes, self.handle) })?;
         self.add_ballast(bytes)
+    }
+
+    /// `upload_async` for copies from pinned memory to places that lie apart. In one batch they follow each other with no
+    /// pause, which is otherwise some microseconds each.
+    ///
+    /// # Safety
+    /// The sources must stay readable and unchanged until the copies are over.
+    pub unsafe fn upload_all(&self, mut copies: impl Iterator<Item = (u64, *const [u8])>) -> Result<()> {
+        loop {
+            let (mut to, mut from, mut bytes, mut count) = ([0; BATCH], [std::ptr::null(); BATCH], [0; BATCH], 0);
+            for (address, source) in copies.by_ref().take(BATCH) {
+                (to[count], from[count], bytes[count]) = (address, source.cast(), source.len());
+                count += 1;
+            }
+            let batches = self.context.api().cuda().and_then(|cuda| cuda.batches.as_ref()).filter(|_| count > 1);
+            let is_queued = batches.is_some_and(|batches| {
+                let (to, from, attributes) = (to.as_ptr(), from.as_ptr(), &cuda::CopyAttributes::BESIDE_KERNELS);
+                // SAFETY: the lists have `count` entries, and the caller vouches for the host's side.
+                let copy =
+                    |_: &_| unsafe { (batches.copy)(to, from, bytes.as_ptr(), count, attributes, &0, 1, self.handle) };
+                self.context.call("copy to the card", copy).is_ok()
+            });
+            if is_queued {
+                self.add_ballast(bytes.iter().sum())?;
+            } else {
+                // A driver may refuse batches, and a real fault shows here again.
+                // SAFETY: passed on from the caller.
+                (0..count).try_for_each(|index| unsafe { self.upload_async(to[index], from[index], bytes[index]) })?;
+            }
+            if count < BATCH {
+                return Ok(());
+            }
+        }
     }
 
     /// On a slowed link, queues what follows so many bytes that have come to the card.

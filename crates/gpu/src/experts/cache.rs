@@ -202,7 +202,7 @@ impl Cache {
                 let read = |offset, out: &mut [u8]| read_expert(experts, expert as usize, offset, out);
                 let to = self.reserve(layer, expert);
                 match tier {
-                    Some(tier) => tier.store.send(link, cores, layer, expert..expert + 1, to),
+                    Some(tier) => tier.store.send(link, cores, layer, &[expert], to),
                     None => link.send(cores, to, experts.expert_bytes(), PIECE_BYTES, &read),
                 }?;
                 self.publish(layer, expert);

@@ -1,5 +1,6 @@
 //! Measures what a missed expert costs on this machine.
 
+use std::ops::Range;
 use std::time::Instant;
 
 use esker_device::{Cores, Result};
@@ -15,7 +16,7 @@ use crate::link::Link;
 /// adds 2 µs to `choose`, the flag's trip takes about as long, and `combine` takes 1 µs more.
 const HANDSHAKE_SECONDS: f64 = 5e-6;
 
-/// Times the largest layer's experts, and scales the result to each layer. `spare` is room for one on the card.
+/// Times the largest layer's experts, and scales the result to each layer. `spare` is room for one or more on the card.
 #[allow(clippy::too_many_arguments)]
 pub fn measure(
     layers: &[Layer],
@@ -24,7 +25,7 @@ pub fn measure(
     mailbox: &mut Mailbox,
     link: &mut Link,
     cores: &dyn Cores,
-    spare: u64,
+    spare: Range<u64>,
     link_fraction: Option<f64>,
 ) -> Result<Vec<MissCosts>> {
     let bytes = shapes.iter().map(|shape| shape.bytes_each).max().unwrap_or(0);
@@ -56,12 +57,12 @@ pub fn measure(
         median(&mut work, experts as usize)
     };
     let (one, five, busy) = (run(1, 1)?, run(5, 1)?, run(5, 9)?);
-    let (pinned, unread) = (link.measure(spare, bytes)?, Vec::from_iter(fresh.take(128)));
+    let (pinned, unread) = (link.measure(spare.clone(), bytes)?, Vec::from_iter(fresh.take(128)));
     let read = |number: usize, offset, out: &mut [u8]| {
         let (layer, place) = unread[number % unread.len()];
         store.read(layer, holder(layer, place), offset, out)
     };
-    let staging = link.measure_staging(cores, (spare, bytes), pinned, read)?;
+    let staging = link.measure_staging(cores, (spare.start, bytes), pinned, read)?;
 
     let first_use = ((five - one) / 4.0).clamp(five / 10.0, five / 5.0);
     let costs = |shape: &LayerExperts| {

@@ -35,7 +35,7 @@ pub struct Posted {
     pub by: usize,
     /// Whether it leaves work in the mailbox too.
     pub has_cores: bool,
-    on_their_way: u32,
+    awaits_copies: bool,
     over_link: u32,
     /// A bit for each row whose guesses are void.
     dropped: u32,
@@ -89,7 +89,7 @@ pub struct Guesses {
     unblocked: Option<(usize, Instant)>,
     /// When the link will be through with what it has been given.
     link_free: Instant,
-    promises: u32,
+    batches: u32,
     failure: Option<Error>,
     pub trust: Trust,
 }
@@ -107,7 +107,7 @@ impl Guesses {
             approach_seconds: vec![None; all_layers],
             unblocked: None,
             link_free: Instant::now(),
-            promises: 0,
+            batches: 0,
             failure: None,
             trust: Trust::new(layers.first().map_or(0, |&(_, used)| used)),
             landing,
@@ -172,8 +172,8 @@ impl Guesses {
             (self.next, word) = (self.next + 1, newer);
         }
         let by = self.layers[self.next].0 - DISTANCE;
-        let [on_their_way, over_link, dropped] = [word >> 4 & 15, word >> 8 & 255, word >> 16];
-        Some(Posted { by, has_cores: word & 2 != 0, on_their_way, over_link, dropped })
+        let [has_cores, awaits_copies] = [2, 4].map(|bit| word & bit != 0);
+        Some(Posted { by, has_cores, awaits_copies, over_link: word >> 8 & 255, dropped: word >> 16 })
     }
 
     /// Queues the copies that are worth making. The layer that has posted waits `core_seconds` for the cores.
@@ -185,14 +185,8 @@ impl Guesses {
             // A layer that was held up counts as twice the usual.
             *mean += (seconds.min(2.0 * *mean + costs.core_start) - *mean) / TIMED_STEPS;
         }
-        // The first of those on their way is half done, and the later layers' copies are behind them.
         let (layer, reads) = (by + DISTANCE, f64::from(posted.over_link) * sources.read_seconds);
-        let on_their_way = (f64::from(posted.on_their_way) - 0.5).max(0.0) * costs.link;
-        if posted.on_their_way > 0 {
-            let behind: usize = self.sent[by + 1..layer].iter().map(|sent| sent.copies).sum();
-            self.link_free =
-                self.link_free.max(now + Duration::from_secs_f64(on_their_way + behind as f64 * costs.link));
-        }
+        let on_their_way = self.follow_link(posted, now, costs.link);
         self.note_traffic(reads);
         self.unblocked = Some((by, now + Duration::from_secs_f64(on_their_way + reads)));
         self.list_missing(layer, posted.dropped, sources.cache);
@@ -208,6 +202,18 @@ impl Guesses {
         if let Err(error) = self.send(layer, busy, through + approach(layer) - sources.page_seconds, sources) {
             self.failure.get_or_insert(error);
         }
+    }
+
+    /// Corrects `link_free` by whether the posting layer's copies have landed. Returns the seconds until they will.
+    fn follow_link(&mut self, posted: Posted, now: Instant, copy_seconds: f64) -> f64 {
+        let behind: usize = self.sent[posted.by + 1..posted.by + DISTANCE].iter().map(|sent| sent.copies).sum();
+        let behind = behind as f64 * copy_seconds;
+        let expected = self.link_free.saturating_duration_since(now).as_secs_f64() - behind;
+        let own = if posted.awaits_copies { expected.max(copy_seconds / 2.0) } else { 0.0 };
+        if posted.awaits_copies || expected > 0.0 && self.sent[posted.by].copies > 0 {
+            self.link_free = now + Duration::from_secs_f64(own + behind);
+        }
+        own
     }
 
     /// Follows the cores' answer for the layer that has posted last.
@@ -244,19 +250,23 @@ impl Guesses {
         let mut left = left.filter(|it| self.trust.is_worth_preparing(it.rank)).map(|it| weights(it.expert));
         // SAFETY: no place in RAM is refilled where steps guess, and the tier has the cores forget before its store goes.
         unsafe { cores.expect(sources.experts, &mut left) };
+        self.sent[layer] = Sent { copies, left: best.len() - copies };
+        if copies == 0 {
+            return Ok(());
+        }
+        self.batches = self.batches.wrapping_add(1);
+        let places =
+            copied.clone().enumerate().map(|(place, it)| (self.landing.place(layer, place), &raw const *weights(it)));
+        // SAFETY: no place in RAM is refilled where steps guess, and the store waits for the card to unpin.
+        unsafe { link.upload_all(places) }?;
+        link.signal(self.landing.flag(layer), self.batches)?;
+        let patience_us = (1e6 * PATIENCE * (busy + copies as f64 * costs.link)) as u16;
         for (place, expert) in copied.enumerate() {
-            let bytes = weights(expert);
-            let patience_us = (1e6 * PATIENCE * (busy + (place + 1) as f64 * costs.link)) as u16;
-            self.promises = self.promises.wrapping_add(1);
-            // SAFETY: no place in RAM is refilled where steps guess, and the store waits for the card to unpin.
-            unsafe { link.upload_async(self.landing.place(layer, place), bytes.as_ptr(), bytes.len()) }?;
-            link.signal(self.landing.flag(layer, place), self.promises)?;
-            let promise = u64::from(self.promises) << 32 | u64::from(patience_us) << 16 | u64::from(1 + expert);
+            let promise = u64::from(self.batches) << 32 | u64::from(patience_us) << 16 | u64::from(1 + expert);
             self.promise(layer, place).store(promise, Ordering::Release);
         }
-        self.sent[layer] = Sent { copies, left: best.len() - copies };
         self.note_traffic(copies as f64 * costs.link);
-        if copies > 0 { flush(link) } else { Ok(()) }
+        flush(link)
     }
 
     /// Once the step is routed: learns from the experts that a layer's rows have used, if all were routed there.

@@ -82,7 +82,7 @@ impl Peer {
         let mut address = slots.address();
         for (index, layer) in own.iter_mut().enumerate().filter_map(|(index, it)| Some((index, it.as_mut()?))) {
             for &expert in &held[index] {
-                store.send(&mut link, cores, index, expert..expert + 1, address)?;
+                store.send(&mut link, cores, index, &[expert], address)?;
                 layer.addresses[expert as usize] = Some(address);
                 address += shapes[index].bytes_each as u64;
             }

@@ -4,7 +4,6 @@
 //! A mapped store has no RAM of its own: each expert's place is in its file, whose pages the system caches.
 
 use std::io;
-use std::ops::Range;
 
 use esker_device::{Cores, Error, Result};
 use esker_model::{Experts, Layer};
@@ -202,28 +201,25 @@ impl Store {
         Ok(())
     }
 
-    /// Queues a copy of consecutive experts to the card.
-    pub fn send(&self, link: &mut Link, cores: &dyn Cores, layer: usize, experts: Range<u32>, to: u64) -> Result<()> {
+    /// Queues copies of experts to the card, where they follow each other. Neighbours in RAM go in one piece.
+    pub fn send(&self, link: &mut Link, cores: &dyn Cores, layer: usize, experts: &[u32], to: u64) -> Result<()> {
         let (weights, stored) = (self.weights(layer), &self.layers[layer]);
-        let (places, size) = (&stored.places[experts.start as usize..experts.end as usize], stored.bytes_each);
-        let is_pinned = |place: u32| (place as usize) < stored.pinned;
-        let follows = |a: &Option<u32>, b: &Option<u32>| {
-            !self.is_mapped && a.zip(*b).is_some_and(|(a, b)| a + 1 == b && is_pinned(a) == is_pinned(b))
+        let place = |expert: &u32| stored.places[*expert as usize].filter(|_| !self.is_mapped).map(|it| it as usize);
+        let follows = |a: &u32, b: &u32| place(a).zip(place(b)).is_some_and(|(a, b)| a + 1 == b && b != stored.pinned);
+        let runs = || {
+            experts.chunk_by(follows).scan(to, |end, run| {
+                let bytes = run.len() * stored.bytes_each;
+                let held = place(&run[0]).map(|it| (it < stored.pinned, &weights[it * stored.bytes_each..][..bytes]));
+                Some((std::mem::replace(end, *end + bytes as u64), run[0], held))
+            })
         };
-        let mut done = 0;
-        for run in places.chunk_by(follows) {
-            let (to, bytes, first) = (to + (done * size) as u64, run.len() * size, experts.start + done as u32);
-            match run[0]
-                .filter(|_| !self.is_mapped)
-                .map(|place| (is_pinned(place), &weights[place as usize * size..][..bytes]))
-            {
-                // SAFETY: a place is refilled only while no copy reads it, and the store waits for the card to unpin.
-                Some((true, from)) => unsafe { link.stream.upload_async(to, from.as_ptr(), bytes) },
-                Some((false, from)) => link.send(cores, to, bytes, PIECE_BYTES, &copy_from(from)),
-                None => link.send(cores, to, bytes, PIECE_BYTES, &|offset, out| stored.read(first, offset, out)),
-            }?;
-            done += run.len();
-        }
-        Ok(())
+        let pinned = runs().filter_map(|(to, _, held)| held.filter(|it| it.0).map(|(_, from)| (to, &raw const *from)));
+        // SAFETY: a place is refilled only while no copy reads it, and the store waits for the card to unpin.
+        unsafe { link.stream.upload_all(pinned) }?;
+        runs().try_for_each(|(to, expert, held)| match held {
+            Some((true, _)) => Ok(()),
+            Some((false, from)) => link.send(cores, to, from.len(), PIECE_BYTES, &copy_from(from)),
+            None => link.send(cores, to, stored.bytes_each, PIECE_BYTES, &|at, out| stored.read(expert, at, out)),
+        })
     }
 }

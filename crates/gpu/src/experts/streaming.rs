@@ -166,17 +166,14 @@ impl Tier {
         self.stage_wanted(cache, link, layer)
     }
 
-    /// Copies `wanted` to the end of the area, neighbours in one go.
+    /// Copies `wanted` to the end of the area.
     fn stage_wanted(&mut self, cache: &Cache, link: &mut Link, layer: usize) -> Result<()> {
         let (Streaming { wanted, staged, areas, area_bytes, .. }, bytes) =
             (&mut self.streaming, cache.shapes[layer].bytes_each);
         assert!((staged.len() + wanted.len()) * bytes <= *area_bytes, "the area was sized for this span");
         wanted.sort_unstable();
-        for run in wanted.chunk_by(|a, b| a + 1 == *b) {
-            let to = areas[0] + (staged.len() * bytes) as u64;
-            self.store.send(link, &*self.cores, layer, run[0]..run[0] + run.len() as u32, to)?;
-            staged.extend(run);
-        }
+        self.store.send(link, &*self.cores, layer, wanted, areas[0] + (staged.len() * bytes) as u64)?;
+        staged.extend(&*wanted);
         Ok(())
     }
 

@@ -123,8 +123,8 @@ impl Tier {
         &self.model.layers[self.layers.clone()]
     }
 
-    /// Measures the link and the cores. `spare` is room for an expert.
-    pub fn calibrate(&mut self, link: &mut Link, spare: u64, link_fraction: Option<f64>) -> Result<()> {
+    /// Measures the link and the cores. `spare` is room for an expert or more.
+    pub fn calibrate(&mut self, link: &mut Link, spare: Range<u64>, link_fraction: Option<f64>) -> Result<()> {
         let (layers, shapes) = (&self.model.layers[self.layers.clone()], shapes(self.own_layers()));
         self.costs =
             costs::measure(layers, &shapes, &self.store, &mut self.mailbox, link, &*self.cores, spare, link_fraction)?;
@@ -276,7 +276,7 @@ impl Tier {
         }
         for &Swap { layer, admit, evict } in &self.arriving {
             evict.into_iter().for_each(|expert| cache.evict(&self.store, layer, expert));
-            self.store.send(link, &*self.cores, layer, admit..admit + 1, cache.reserve(layer, admit))?;
+            self.store.send(link, &*self.cores, layer, &[admit], cache.reserve(layer, admit))?;
             self.credit_bytes -= self.expert_bytes[layer];
         }
         self.admissions += self.arriving.len() as u64;

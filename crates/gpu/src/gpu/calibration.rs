@@ -23,9 +23,10 @@ impl Gpu {
             self.cutting.for_good();
         }
 
+        let pool = self.pool.address()..self.pool_end();
         let Some(tier) = &mut self.tier else { return Ok(()) };
         tier.mailbox.served = 0;
-        tier.calibrate(&mut self.link, self.pool.address(), self.options.link_fraction)?;
+        tier.calibrate(&mut self.link, pool, self.options.link_fraction)?;
         self.send_link_shares()
     }
 

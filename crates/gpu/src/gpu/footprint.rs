@@ -115,6 +115,7 @@ impl Footprint {
             token_bytes: (sizes.body + sizes.index) as f64 / PAGE_TOKENS as f64,
             resident_tokens: budget.frames * PAGE_TOKENS,
             ram_bytes: budget.pages_in_ram(&capacity) * sizes.body,
+            block_cache_bytes: sizes.block_cache_bytes(&capacity, budget),
         }
     }
 }

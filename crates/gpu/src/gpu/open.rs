@@ -281,7 +281,7 @@ impl Gpu {
         let guessed = (0..shapes.len()).filter_map(|layer| Some((layer + DISTANCE, self.guesser(layer)?.used)));
         let mut guessed: Vec<_> = guessed.collect();
         if !guessed.is_empty()
-            && let Err(error) = self.link.stream.signal(self.landing().flag(0, 0), 0)
+            && let Err(error) = self.link.stream.signal(self.landing().flag(0), 0)
         {
             tracing::warn!("Experts are not fetched ahead, which is slower, because {error}");
             guessed.clear();

@@ -75,6 +75,11 @@ impl SequenceBytes {
         }
     }
 
+    /// Its room for staging pages, if attention chooses blocks.
+    pub fn block_cache_bytes(&self, capacity: &Capacity, budget: Budget) -> usize {
+        if self.block == 0 { 0 } else { budget.bytes - self.least(capacity, Some(budget.frames * PAGE_TOKENS)).bytes }
+    }
+
     fn frames_for(&self, capacity: &Capacity, tokens: usize) -> usize {
         if self.body == 0 { capacity.pages } else { tokens.div_ceil(PAGE_TOKENS).max(1).min(capacity.pages) }
     }
@@ -113,6 +118,8 @@ mod tests {
             let within = |bytes| BYTES.within(&capacity(), Some(tokens), bytes);
             assert_eq!(within(0), Budget { bytes: (1300 + 120 * frames) * KIB, frames });
             assert_eq!(within(usize::MAX), Budget { bytes: (2300 + 110 * frames) * KIB, frames });
+            let for_blocks = [0, usize::MAX].map(|bytes| BYTES.block_cache_bytes(&capacity(), within(bytes)));
+            assert_eq!(for_blocks, [0, 10 * (100 - frames) * KIB]);
         }
     }
 }

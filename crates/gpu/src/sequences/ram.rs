@@ -70,13 +70,19 @@ impl Ram {
         piece.address() + offset as u64
     }
 
-    /// Queues a copy of `part` of a body to `address` on the card.
-    pub fn upload(&self, stream: &Stream, address: u64, place: RamPlace, part: Range<usize>) -> Result<()> {
+    /// Queues copies of this `part` of bodies to addresses on the card.
+    pub fn upload(
+        &self,
+        stream: &Stream,
+        bodies: impl IntoIterator<Item = (u64, RamPlace)>,
+        part: Range<usize>,
+    ) -> Result<()> {
+        let source = |place| std::ptr::slice_from_raw_parts(self.host(place, &part), part.len());
         // SAFETY: the bytes are within a piece, which the driver keeps for as long as work may use it.
-        unsafe { stream.upload_async(address, self.host(place, &part), part.len()) }
+        unsafe { stream.upload_all(bodies.into_iter().map(|(address, place)| (address, source(place)))) }
     }
 
-    /// Queues the opposite copy.
+    /// Queues one the other way.
     pub fn download(&self, stream: &Stream, address: u64, place: RamPlace, part: Range<usize>) -> Result<()> {
         // SAFETY: as in `upload`, and the host looks at them only once the card has gone past this copy.
         unsafe { stream.download_async(self.host(place, &part), address, part.len()) }

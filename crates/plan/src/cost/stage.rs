@@ -53,6 +53,7 @@ pub struct StageCosts {
     /// A token's keys and values, and how many tokens keep them on the card.
     pub token_bytes: f64,
     pub resident_tokens: f64,
+    pub block_cache_bytes: f64,
     /// Scratch for each row of a span, and for each row of a chunk.
     pub span_row_bytes: f64,
     pub chunk_row_bytes: f64,
@@ -112,9 +113,14 @@ impl StageCosts {
         (depth - self.resident_tokens).max(0.0) / depth.max(1.0)
     }
 
+    /// How many tokens' worth of those the block cache holds while decoding.
+    fn in_block_cache(&self, depth: f64) -> f64 {
+        (depth * self.in_ram(depth)).min(self.block_cache_bytes / self.token_bytes.max(1.0))
+    }
+
     /// The share of the experts that is cached while decoding.
     pub fn decoding_share(&self, depth: f64) -> f64 {
-        let room = self.room(depth);
+        let room = self.room(depth) - self.in_block_cache(depth) * self.token_bytes;
         if room >= self.work.expert_bytes { 1.0 } else { room / self.work.expert_bytes }.clamp(0.0, self.most_cached)
     }
 
@@ -148,7 +154,8 @@ impl StageCosts {
         let (expert_bytes, host) = (work.expert_bytes / work.experts.max(1.0), &self.host);
         let memory =
             apply(self.weight_bytes, work.dense_weights + self.head_weights) + experts + sequence / card.stream;
-        let kernels = work.launches * card.kernel_seconds;
+        let fetches = if self.in_ram(depth) > 0.0 { work.sparse_layers } else { 0.0 };
+        let kernels = (work.launches + fetches) * card.kernel_seconds;
         let busy = (memory + kernels) / work.expert_layers.max(1.0);
         let [hit_rate, wait, link_share] = self.misses.expect(cached, expert_bytes, busy);
         let disk = work.expert_layers * token_disk_seconds(cached, self.used, expert_bytes, host);
@@ -164,8 +171,10 @@ impl StageCosts {
     }
 
     /// For a token's keys and values that lie in RAM. Where attention is sparse and steps wait for the cores, those may help.
+    /// The block cache counts at its worst, as if all blocks were equally likely.
     fn distant_key_seconds(&self, depth: f64, cached: f64) -> f64 {
-        let (Self { work, host, .. }, keys) = (self, depth.min(self.most_keys) * self.in_ram(depth));
+        let missed = self.in_ram(depth) - self.in_block_cache(depth) / depth.max(1.0);
+        let (Self { work, host, .. }, keys) = (self, depth.min(self.most_keys) * missed);
         let link = self.token_bytes / self.card.link_read;
         if work.sparse_layers == 0.0 || cached >= 1.0 || host.in_ram < 1.0 {
             return keys * link;
