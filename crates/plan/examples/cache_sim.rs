@@ -212,7 +212,8 @@ fn replay(trace: &Trace, policy: &mut dyn Policy, slots: usize, link: (f64, usiz
     let (link_share, budget) = link;
     let mut cached = vec![(0..trace.experts).map(|expert| expert < slots).collect::<Vec<_>>(); trace.layers];
     let (free_slots, expert_bytes) = (&vec![0; trace.layers], &vec![1; trace.layers]);
-    let room = Room { free_slots, expert_bytes, budget_bytes: budget, admission_cost };
+    let admission_costs = &vec![admission_cost; trace.layers];
+    let room = Room { free_slots, expert_bytes, budget_bytes: budget, admission_costs };
     let (mut swaps, mut times, mut missed, mut admissions, mut row) = (Vec::<Swap>::new(), Vec::new(), 0, 0, 0);
     for step in trace.steps() {
         let is_decoded = step[0].0 == Kind::Token;

@@ -1,12 +1,14 @@
 //! All that a card needs when its experts do not all stay on it: their copy in RAM, the cores, and the cache's upkeep.
 
+mod upkeep;
+
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
 use esker_device::{Capacity, Cores, DECODE_ROWS, Result};
 use esker_model::{Layer, Mixer, Model};
-use esker_plan::cache::{Popularity, Room, Swap};
+use esker_plan::cache::{Popularity, Swap};
 use esker_plan::guesses::{DISTANCE, crowded};
 use esker_plan::keys::KeyCosts;
 use esker_plan::share::{MissCosts, Slowness};
@@ -17,7 +19,7 @@ use super::streaming::Streaming;
 use super::traffic::Traffic;
 use super::{Cache, Guesses, Lending, Peer, Profile, Store, Vacancies, costs, experts_of, shapes};
 use crate::driver::{Context, Stream};
-use crate::link::{Link, flush};
+use crate::link::Link;
 
 /// The cores' runs that tell their speed: a few layers of a prompt, or some tens of decode steps.
 const PROMPT_RUNS: f64 = 4.0;
@@ -55,6 +57,7 @@ pub struct Tier {
     /// The experts that have entered or left RAM in this step, with their layers.
     pub(super) moved: Vec<(usize, u32)>,
     free_slots: Vec<usize>,
+    admission_costs: Vec<f32>,
     expert_bytes: Vec<usize>,
     pub(super) ranking: Vec<(f32, u32)>,
     pub traffic: Traffic,
@@ -99,6 +102,7 @@ impl Tier {
             decode_slowness: [Slowness::new(DECODE_RUNS); 2],
             arriving: Vec::with_capacity(shapes.iter().map(|shape| shape.count).sum()),
             free_slots: vec![0; shapes.len()],
+            admission_costs: vec![0.0; shapes.len()],
             expert_bytes: shapes.iter().map(|shape| shape.bytes_each).collect(),
             ranking: Vec::with_capacity(most_experts),
             layers: capacity.layers.clone(),
@@ -214,80 +218,6 @@ impl Tier {
     /// Its costs and its bytes.
     fn largest_expert(&self) -> Option<(MissCosts, usize)> {
         self.costs.iter().copied().zip(self.expert_bytes.iter().copied()).max_by_key(|&(_, bytes)| bytes)
-    }
-
-    /// Has `stream` wait for the experts that are on their way. Only `addresses` hold slots from now on.
-    pub fn settle(&mut self, cache: &mut Cache, addresses: Range<u64>, link: &Link, stream: &Stream) -> Result<()> {
-        self.publish_arrivals(cache, link, stream)?;
-        if cache.confine(addresses, &self.store, &self.popularity, stream, &mut self.ranking)? {
-            link.follow(stream)?;
-        }
-        Ok(())
-    }
-
-    /// For what `stream` runs from now on.
-    fn publish_arrivals(&mut self, cache: &mut Cache, link: &Link, stream: &Stream) -> Result<()> {
-        if !self.arriving.is_empty() {
-            link.precede(stream)?;
-            self.arriving.drain(..).for_each(|swap| cache.publish(swap.layer, swap.admit));
-        }
-        Ok(())
-    }
-
-    /// Before a decode step: lists the slots that it may give to the experts that it reads over the link. That takes
-    /// long only after `admit`, so it is called then too, while the card is still busy.
-    pub fn offer_slots(&mut self, cache: &Cache) {
-        self.vacancies.offer(cache, &self.popularity, &self.store);
-    }
-
-    /// Once a decode step is routed: queues the copies that run beside the next, and shows that one the last ones.
-    pub fn admit(&mut self, cache: &mut Cache, link: &mut Link, stream: &Stream) -> Result<()> {
-        self.decode_slowness[0].observe(None);
-        self.vacancies.expire();
-        self.publish_arrivals(cache, link, stream)?;
-        if cache.cached() == cache.experts() {
-            return Ok(());
-        }
-        self.lending.iter_mut().for_each(|lending| lending.settle(cache, &self.store, &self.popularity));
-        self.free_slots.iter_mut().enumerate().for_each(|(layer, free)| *free = cache.free_slots(layer));
-        let Some((costs, bytes)) = self.largest_expert() else { return Ok(()) };
-        let page_seconds = self.page_seconds(self.own_layers());
-        let spare_experts = self.traffic.spare_seconds(Instant::now(), costs.link_read, page_seconds) / costs.link;
-        self.credit_bytes = self.credit_bytes.min(bytes) + (spare_experts * bytes as f64) as usize;
-        let unpinned = self.store.unpinned_share();
-        let room = Room {
-            free_slots: &self.free_slots,
-            expert_bytes: &self.expert_bytes,
-            budget_bytes: self.credit_bytes,
-            // An admission may hold up a miss on the link, and its slot is empty for a step. It spares only the misses
-            // until one crosses the link, which would have brought the expert in for nothing.
-            admission_cost: ((1.0 + unpinned * self.staging_cost) / self.traffic.cores_share()) as f32,
-        };
-        self.popularity.best_swaps(|layer, expert| cache.holds(layer, expert), &room, &mut self.arriving);
-        if self.store.lacking_bytes() > 0 {
-            // No step waits for the disk for a copy that may not pay, and each layer keeps a place that it can refill.
-            let places = &mut self.free_slots;
-            places.iter_mut().enumerate().for_each(|(layer, places)| *places = self.store.holders(layer).len());
-            self.arriving.retain(|swap| {
-                let goes = self.store.holds(swap.layer, swap.admit) && places[swap.layer] > 1;
-                places[swap.layer] -= usize::from(goes);
-                goes
-            });
-        }
-        for &Swap { layer, admit, evict } in &self.arriving {
-            evict.into_iter().for_each(|expert| cache.evict(&self.store, layer, expert));
-            self.store.send(link, &*self.cores, layer, &[admit], cache.reserve(layer, admit))?;
-            self.credit_bytes -= self.expert_bytes[layer];
-        }
-        self.admissions += self.arriving.len() as u64;
-        self.guesses.note_traffic(self.arriving.len() as f64 * costs.link);
-        if self.arriving.is_empty() { Ok(()) } else { flush(&link.stream) }
-    }
-
-    /// Once any decode step is routed, and before `admit`: notes what it has put into slots, and what has moved in RAM.
-    pub fn note_kept(&mut self, cache: &mut Cache) {
-        self.admissions += self.vacancies.close(cache, &self.store);
-        self.moved.drain(..).for_each(|(layer, expert)| cache.refresh(&self.store, layer, expert));
     }
 
     /// Sees to what the card has posted, if anything, and says whether it has.

@@ -47,7 +47,10 @@ impl Gpu {
         }
         // A step that drafts is too short for the cache's work to hide behind.
         let moves_experts = !ops.contains(&Op::Guess);
-        self.tier.iter_mut().for_each(|tier| tier.offer_slots(&self.cache));
+        if let Some(tier) = &mut self.tier {
+            tier.look_for_arrivals(&mut self.cache, &self.link)?;
+            tier.offer_slots(&self.cache);
+        }
         let can_guess = lacks_experts && self.can_guess();
         if lacks_experts && self.tier.as_ref().is_some_and(|tier| tier.has_other_guesses(can_guess)) {
             self.revise_link_shares()?;

@@ -30,8 +30,8 @@ pub struct Room<'a> {
     pub expert_bytes: &'a [usize],
     /// The most that the admissions may copy, all together.
     pub budget_bytes: usize,
-    /// What one admission costs, in misses of the same expert.
-    pub admission_cost: f32,
+    /// By layer: what one admission costs, in misses of the same expert.
+    pub admission_costs: &'a [f32],
 }
 
 /// One expert to copy to the card.
@@ -173,7 +173,7 @@ impl Popularity {
             }
             let (shortlist, worth) = (&mut self.shortlists[layer], self.usage[layer].worth());
             // Earlier swaps in this layer have taken its cheapest slots, so the offer may have lost value.
-            let bar = shortlist.bar(&worth, room.admission_cost);
+            let bar = shortlist.bar(&worth, room.admission_costs[layer]);
             let gain = bar.map_or(-1.0, |bar| worth.of(admit) - bar);
             if !pays(gain, shortlist) {
                 PeekMut::pop(best);
@@ -219,7 +219,7 @@ impl Popularity {
             if scan || !shortlist.prune_victims(cached) {
                 shortlist.list_victims(experts, &worth, cached);
             }
-            if let Some(bar) = shortlist.bar(&worth, room.admission_cost) {
+            if let Some(bar) = shortlist.bar(&worth, room.admission_costs[layer]) {
                 let consider = |expert| {
                     let gain = worth.of(expert) - bar;
                     if pays(gain, shortlist) & !cached(expert) {

@@ -5,8 +5,18 @@ use super::*;
 type Cache = BTreeSet<(usize, u32)>;
 
 fn swaps_for(popularity: &mut Popularity, cache: &Cache, free_slots: &[usize], budget: usize, cost: f32) -> Vec<Swap> {
+    priced_swaps(popularity, cache, free_slots, budget, &vec![cost; free_slots.len()])
+}
+
+fn priced_swaps(
+    popularity: &mut Popularity,
+    cache: &Cache,
+    free_slots: &[usize],
+    budget: usize,
+    costs: &[f32],
+) -> Vec<Swap> {
     let expert_bytes = &vec![10; free_slots.len()];
-    let room = Room { free_slots, expert_bytes, budget_bytes: budget.saturating_mul(10), admission_cost: cost };
+    let room = Room { free_slots, expert_bytes, budget_bytes: budget.saturating_mul(10), admission_costs: costs };
     let mut swaps = Vec::new();
     popularity.best_swaps(|layer, expert| cache.contains(&(layer, expert)), &room, &mut swaps);
     swaps
@@ -43,6 +53,7 @@ fn the_best_swaps_come_first_and_stop_at_the_budget() {
     assert_eq!(swaps_for(&mut observed(), &cache, &[0; 3], 9, 2.0), all);
     assert_eq!(swaps_for(&mut observed(), &cache, &[0; 3], 1, 2.0), all[..1]);
     assert_eq!(swaps_for(&mut observed(), &cache, &[0; 3], 9, 1e6), []);
+    assert_eq!(priced_swaps(&mut observed(), &cache, &[0; 3], 9, &[1e6, 1e6, 2.0]), all[1..]);
 }
 
 #[test]
