@@ -238,6 +238,7 @@ class Round:
             "reply, racecheck": [*racecheck, *no_products, *run],
             "products, racecheck": [*racecheck, *small],
             "sparse attention, racecheck": [*racecheck, "--kernel-name", "kns=attention_s", *deep],
+            "blocks in RAM, memcheck": [*memcheck, *deep, "--kv-resident", "256"],
             "pictures, racecheck": [*racecheck, *self.score_pictures("qwen4exp", "--prefill", "25")],
         }
         self.check("sanitizer", commands, judge_sanitizer)

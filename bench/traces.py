@@ -94,6 +94,10 @@ class Granite:
         normed: Array = x / np.sqrt((x * x).mean(-1, keepdims=True) + self.config["rms_norm_eps"]) * self.weight(name)
         return normed
 
+    def attend(self, scores: Array) -> Array:
+        """One head's weights."""
+        return softmax(scores)
+
     def attention(self, x: Array, name: str, length: int) -> Array:
         """Rows past `length` start again at position 0, and see only themselves and the true tokens before them."""
         size = x.shape[1] // self.config["num_attention_heads"]
@@ -105,7 +109,7 @@ class Granite:
         q, k = (np.concatenate([a * cos - b * sin, b * cos + a * sin], -1) for a, b in halves)
         mask = np.where((rows < rows[:, None] % length) | (rows == rows[:, None]), 0, -np.inf).astype(np.float32)
         group, scale = len(q) // len(k), self.config["attention_multiplier"]
-        heads = [softmax(scale * q[h] @ k[h // group].T + mask) @ v[h // group] for h in range(len(q))]
+        heads = [self.attend(scale * q[h] @ k[h // group].T + mask) @ v[h // group] for h in range(len(q))]
         out: Array = np.hstack(heads) @ self.weight(f"{name}.o_proj").T
         return out
 
