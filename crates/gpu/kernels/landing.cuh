@@ -2,7 +2,7 @@
 #pragma once
 #include "intrinsics.cuh"
 
-constexpr int LANDING_PLACES = 8;
+constexpr int LANDING_PLACES = 16;
 
 // A copy that the host has queued. Its low 16 bits are 1 + the expert, the next 16 the microseconds for which it may
 // be awaited, and the high half is a number, which follows the layer's experts to the card.

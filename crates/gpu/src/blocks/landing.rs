@@ -12,13 +12,13 @@ pub struct Landing {
 
 impl Landing {
     /// `LANDING_PLACES` of `landing.cuh`.
-    pub const PLACES: usize = 8;
+    pub const PLACES: usize = 16;
     /// For the layer that runs, and for each that has been guessed at.
     const BANKS: usize = DISTANCE + 1;
     const FLAG_BYTES: usize = 256;
 
-    /// More than a link carries during a layer, so that large experts get fewer places.
-    const BANK_BYTES: usize = 20 << 20;
+    /// About what a fast link carries during a layer of five rows, so that large experts get fewer places.
+    const BANK_BYTES: usize = 26 << 20;
 
     pub fn bytes(place_bytes: usize) -> usize {
         Self::FLAG_BYTES + Self::BANKS * Self::bank_bytes(place_bytes)
@@ -50,7 +50,7 @@ mod tests {
 
     #[test]
     fn places_lie_apart_and_within_the_landing_at_any_size() {
-        for (mib, places) in [(2, 8), (6, 3), (30, 1)] {
+        for (mib, places) in [(1, 16), (6, 4), (30, 1)] {
             let landing = Landing { address: 0, place_bytes: mib << 20 };
             let starts =
                 (0..Landing::BANKS).map(|layer| (0..places).map(move |place| landing.place(layer, place) as usize));

@@ -5,6 +5,7 @@
 //! some time and changes nothing else, and a copy that is overdue is read from RAM as any other miss. The cores are told
 //! to expect the guessed experts that are not copied, and the runners-up.
 
+use std::cmp::Reverse;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
@@ -19,8 +20,8 @@ use crate::driver::{Context, PinnedBuffer, Stream};
 use crate::link::flush;
 
 // Bytes of `Board` in `landing.cuh`.
-const REPORT: usize = 64;
-const GUESSES: usize = 128;
+const REPORT: usize = size_of::<[u64; Landing::PLACES]>();
+const GUESSES: usize = REPORT + 64;
 
 /// A layer's time without its misses is a mean over about so many steps.
 const TIMED_STEPS: f64 = 8.0;
@@ -45,8 +46,10 @@ pub struct Posted {
 #[derive(Clone, Copy)]
 struct Guess {
     expert: u32,
+    /// Its best in any row.
     rank: usize,
-    is_runner_up: bool,
+    /// A bit for each row that is guessed to use it. A runner-up has none.
+    rows: u32,
 }
 
 /// What has been done about a layer's guessed misses.
@@ -229,10 +232,15 @@ impl Guesses {
         let rows = (0..self.rows).filter(|row| dropped >> row & 1 == 0);
         for (rank, row) in (0..ranks).flat_map(|rank| rows.clone().map(move |row| (rank, row))) {
             let guess = self.word(layer, GUESSES + 4 * (row * ranks + rank)).load(Ordering::Relaxed).checked_sub(1);
-            let is_new = |&expert: &u32| missing.iter().all(|known| known.expert != expert);
-            let expert = guess.filter(|&expert| entries[expert as usize] & IN_RAM != 0).filter(is_new);
-            missing.extend(expert.map(|expert| Guess { expert, rank, is_runner_up: rank >= used }));
+            let Some(expert) = guess.filter(|&expert| entries[expert as usize] & IN_RAM != 0) else { continue };
+            let rows = u32::from(rank < used) << row;
+            match missing.iter_mut().find(|known| known.expert == expert) {
+                Some(known) => known.rows |= rows,
+                None => missing.push(Guess { expert, rank, rows }),
+            }
         }
+        // An expert of several rows is surer, and costs the cores more. One of a later row is likelier to be used again.
+        missing.sort_unstable_by_key(|it| (Reverse(it.rows.count_ones()), it.rank, Reverse(it.rows)));
         self.missing[layer] = missing;
     }
 
@@ -241,7 +249,7 @@ impl Guesses {
         let (&Sources { cache, store, link, cores, costs, .. }, missing) = (sources, &self.missing[layer]);
         let is_pinned = |guess: &&Guess| cache.entries(layer)[guess.expert as usize] != IN_RAM;
         let weights = |expert| &store.weights(layer)[store.offset(layer, expert)..][..cache.shapes[layer].bytes_each];
-        let best = &missing[..missing.partition_point(|guess| !guess.is_runner_up)];
+        let best = &missing[..missing.partition_point(|guess| guess.rows != 0)];
         let likely = best.iter().filter(is_pinned).filter_map(|it| Some((it.expert, self.trust.chance(it.rank)?)));
         let chances = likely.clone().map(|(_, chance)| chance).take(self.landing.places());
         let copies = esker_plan::guesses::copies(&costs, best.len(), chances, [busy, due]);
