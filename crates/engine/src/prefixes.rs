@@ -171,17 +171,21 @@ impl Prefixes {
         self.archive.odds.reading.record(tokens, time);
     }
 
-    /// Copies one more saved prefix to the archive. False if none was left.
-    pub fn archive_one(&mut self, pipeline: &mut Pipeline) -> bool {
-        let Some(prefix) = self.saved.iter_mut().find(|prefix| !prefix.was_archived) else { return false };
-        prefix.was_archived = true;
-        self.archive.store(&prefix.tokens, &prefix.holding, pipeline);
-        true
+    /// Copies the saved prefixes to the archive, until it `must_yield`.
+    pub fn archive_all(&mut self, pipeline: &mut Pipeline, must_yield: &mut dyn FnMut() -> bool) {
+        for prefix in self.saved.iter_mut().filter(|prefix| !prefix.was_archived) {
+            prefix.was_archived = self.archive.store(&prefix.tokens, &prefix.holding, pipeline, must_yield);
+            if !prefix.was_archived {
+                return;
+            }
+        }
     }
 
     /// Before the devices go.
     pub fn close(&mut self, pipeline: &mut Pipeline) {
-        while self.archive.outlives_process() && self.archive_one(pipeline) {}
+        if self.archive.outlives_process() {
+            self.archive_all(pipeline, &mut || false);
+        }
     }
 
     /// Continues from the first `length` tokens of a saved prefix.

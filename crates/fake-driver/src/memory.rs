@@ -170,7 +170,7 @@ exports! {
             let [to, from, bytes] = [to, from, bytes].map(|list| *list.add(index));
             admit(Call::Copy, UNKNOWN)?;
             require_on_card(to, bytes)?;
-            require(is_pinned(from, bytes)?, INVALID_VALUE, "the source is not pinned")?;
+            require(bytes > 0 && is_pinned(from, bytes)?, INVALID_VALUE, "the source is empty or not pinned")?;
             stream.copy(to, from, bytes, true)?
         }
     }

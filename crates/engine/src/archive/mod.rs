@@ -81,6 +81,8 @@ struct Held {
 
 pub(crate) struct Archive {
     held: Vec<Held>,
+    /// The full pages of the last prefix whose copying gave way to a request. It has no state.
+    begun: Option<Entry>,
     meter: Meter,
     limit: usize,
     sizes: Sizes,
@@ -101,6 +103,7 @@ impl Archive {
         let (meter, limit) = (Meter::default(), options.cache_bytes);
         Ok(Archive {
             held: Vec::new(),
+            begun: None,
             meter,
             limit,
             sizes,
@@ -138,26 +141,38 @@ impl Archive {
         let saved = tokens.len() - self.best(tokens).map_or(0, |(_, length)| length);
         let bytes = self.sizes.of(tokens.len()).skip(self.shared_pages(tokens).len()).sum();
         if holding.is_hinted || self.odds.favour(tokens, saved, bytes) {
-            self.store(tokens, holding, pipeline);
+            self.store(tokens, holding, pipeline, &mut || false);
         }
     }
 
-    /// Copies a prefix from the devices, unless it is here already or can never fit.
-    pub fn store(&mut self, tokens: &[u32], holding: &Holding, pipeline: &mut Pipeline) {
+    /// Copies a prefix from the devices, unless it is here already or can never fit. Before each page it asks whether it
+    /// `must_yield`. If so it returns false, and a later call goes on from there.
+    pub fn store(
+        &mut self,
+        tokens: &[u32],
+        holding: &Holding,
+        pipeline: &mut Pipeline,
+        must_yield: &mut dyn FnMut() -> bool,
+    ) -> bool {
         if self.best(tokens).is_some_and(|(_, length)| length == tokens.len()) {
-            return;
+            return true;
         }
-        let (began, mut bytes) = (Instant::now(), 0);
+        let (began, mut bytes, mut has_yielded) = (Instant::now(), 0, false);
         let read = |index: usize, block: &mut Block| {
+            has_yielded = must_yield();
+            if has_yielded {
+                return Ok(false);
+            }
             bytes += block.bytes.len();
             let part = holding.pages.get(index).map_or(Part::State(holding.state), |&page| Part::Page(page));
-            pipeline.read_part(part, &mut block.bytes).map_err(io::Error::other)
+            pipeline.read_part(part, &mut block.bytes).map(|()| true).map_err(io::Error::other)
         };
         match self.insert(tokens.to_vec(), read) {
             Ok(entry) => entry.into_iter().zip(&self.disk).for_each(|(entry, disk)| disk.write(entry)),
             Err(error) => tracing::warn!("A conversation could not be kept in RAM: {error}"),
         }
         self.odds.copying.record(bytes, began.elapsed());
+        !has_yielded
     }
 
     fn best(&self, tokens: &[u32]) -> Option<(usize, usize)> {
@@ -167,8 +182,8 @@ impl Archive {
 
     /// The most full pages of `tokens` that any entry has.
     fn shared_pages(&self, tokens: &[u32]) -> &[Arc<Block>] {
-        let shared =
-            self.held.iter().map(|it| &it.entry.blocks[..common_length(&it.entry.tokens, tokens) / PAGE_TOKENS]);
+        let entries = self.held.iter().map(|held| &*held.entry).chain(&self.begun);
+        let shared = entries.map(|entry| &entry.blocks[..common_length(&entry.tokens, tokens) / PAGE_TOKENS]);
         shared.max_by_key(|blocks| blocks.len()).unwrap_or_default()
     }
 
@@ -176,14 +191,16 @@ impl Archive {
     fn load(&mut self, name: u128) -> bool {
         let Some(mut reader) = self.disk.as_ref().map(Disk::reader) else { return false };
         let Some(Manifest { tokens, checksums }) = reader.manifest(name) else { return false };
-        self.insert(tokens, |index, block| reader.block(checksums[index], block)).is_ok_and(|entry| entry.is_some())
+        let read = |index: usize, block: &mut Block| reader.block(checksums[index], block).map(|()| true);
+        self.insert(tokens, read).is_ok_and(|entry| entry.is_some())
     }
 
     /// Adds an entry if it fits. `fill` is given those of its blocks that no other entry has, each with its number.
+    /// It returns false to leave the rest for later.
     fn insert(
         &mut self,
-        tokens: Vec<u32>,
-        mut fill: impl FnMut(usize, &mut Block) -> io::Result<()>,
+        mut tokens: Vec<u32>,
+        mut fill: impl FnMut(usize, &mut Block) -> io::Result<bool>,
     ) -> io::Result<Option<Arc<Entry>>> {
         let mut blocks = self.shared_pages(&tokens).to_vec();
         let overhead = ENTRY_OVERHEAD_BYTES + tokens.len().div_ceil(PAGE_TOKENS) * PAGE_OVERHEAD_BYTES;
@@ -192,6 +209,7 @@ impl Archive {
         if alone > self.limit {
             return Ok(None);
         }
+        self.begun.take_if(|begun| tokens.starts_with(&begun.tokens));
         if !self.is_recurrent {
             self.held.retain(|held| !tokens.starts_with(&held.entry.tokens));
         }
@@ -200,7 +218,11 @@ impl Archive {
         }
         for (index, length) in self.sizes.of(tokens.len()).enumerate().skip(blocks.len()) {
             let mut block = Block::new(length, &self.meter)?;
-            fill(index, &mut block)?;
+            if !fill(index, &mut block)? {
+                tokens.truncate(index * PAGE_TOKENS);
+                self.begun = Some(Entry { tokens, blocks, _overhead: self.meter.claim(overhead) });
+                return Ok(None);
+            }
             blocks.push(Arc::new(block));
         }
         let entry = Arc::new(Entry { tokens, blocks, _overhead: self.meter.claim(overhead) });
@@ -211,6 +233,9 @@ impl Archive {
     /// False if entries that are being restored leave too little.
     fn make_room(&mut self, bytes: usize) -> bool {
         while self.meter.bytes() + bytes > self.limit {
+            if self.begun.take().is_some() {
+                continue;
+            }
             let is_idle = |&index: &usize| Arc::strong_count(&self.held[index].entry) == 1;
             let worths = (0..self.held.len()).filter(is_idle).map(|index| (index, self.worth(&self.held[index])));
             match worths.min_by(|a, b| a.1.total_cmp(&b.1)) {

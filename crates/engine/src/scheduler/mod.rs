@@ -129,12 +129,13 @@ impl Scheduler {
 
     /// Copies the saved prefixes to RAM and disk while nobody waits, so that they can later be dropped at no cost.
     fn idle(&mut self, inbox: &Receiver<Reply>) -> Option<Reply> {
-        loop {
-            match inbox.try_recv() {
-                Err(TryRecvError::Empty) if self.prefixes.archive_one(&mut self.pipeline) => {}
-                Err(TryRecvError::Empty) => break,
-                other => return other.ok(),
-            }
+        let mut next = Err(TryRecvError::Empty);
+        self.prefixes.archive_all(&mut self.pipeline, &mut || {
+            next = inbox.try_recv();
+            !matches!(next, Err(TryRecvError::Empty))
+        });
+        if !matches!(next, Err(TryRecvError::Empty)) {
+            return next.ok();
         }
         self.pipeline.rest();
         inbox.recv().ok()

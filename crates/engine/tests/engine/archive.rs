@@ -74,6 +74,33 @@ fn the_limit_counts_shared_pages_once_and_keeps_what_saves_most() {
 }
 
 #[test]
+fn an_idle_engine_stops_copying_for_a_request_and_later_copies_only_the_rest() {
+    let rig = Rig::with(Settings { saved_prefixes: 1, ..Settings::new(4096, 4096) }, &options(64, None), true, None);
+    let await_parts = |count| {
+        while rig.log().parts_read < count {
+            std::thread::yield_now();
+        }
+    };
+    rig.log().most_parts_read = Some(2);
+    let mut text = turn(&rig, &[&prompt(1, 2100)], &[0]).0;
+    await_parts(3);
+    text.push(7);
+    let pending = submit(&rig.engine, Request { save_points: vec![0], ..Request::new(text.clone(), 4) });
+    // The reply could not end if the engine began a fourth page first.
+    rig.log().most_parts_read = Some(3);
+    text.extend(pending.wait().unwrap().0);
+    rig.log().most_parts_read = None;
+    await_parts(10);
+
+    // Another conversation takes all of the device's pages.
+    turn(&rig, &[&prompt(2, 4000)], &[0]);
+    assert_eq!(rig.log().parts_written, 0);
+    assert_eq!(turn(&rig, &[&text, &[7]], &[0]).1, text.len() - 1);
+    let log = rig.log();
+    assert!(log.parts_written == 10 && (10 + 17..=10 + 17 + 2).contains(&log.parts_read), "{}", log.parts_read);
+}
+
+#[test]
 fn a_parked_reply_goes_on_without_being_read_again() {
     let rig = Rig::with(Settings { parallel: 4, ..Settings::new(1024, 1024) }, &options(64, None), true, None);
     let pending = submit_together(&rig, (0..4).map(|seed| Request::new(prompt(seed, 200), 600)));

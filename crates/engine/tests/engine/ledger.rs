@@ -27,6 +27,9 @@ pub struct Log {
     pub is_stuck: bool,
     pub highest_page: u32,
     pub parts_written: usize,
+    pub parts_read: usize,
+    /// So many parts can be read. The next waits until this is raised.
+    pub most_parts_read: Option<usize>,
     /// When not `None`, wrong drafts miss more experts than most right ones, and these count the wrong and the right
     /// ones that were dropped.
     pub dropped: Option<[usize; 2]>,
@@ -242,6 +245,11 @@ impl Device for Ledger {
 
     fn read_part(&mut self, part: Part, out: &mut [u8]) -> Result<()> {
         out.copy_from_slice(self.bytes_of(part));
+        self.log.lock().unwrap().parts_read += 1;
+        let must_wait = |log: MutexGuard<Log>| log.most_parts_read.is_some_and(|most| log.parts_read > most);
+        while must_wait(self.log.lock().unwrap()) {
+            std::thread::yield_now();
+        }
         Ok(())
     }
 

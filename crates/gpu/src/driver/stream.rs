@@ -75,7 +75,7 @@ impl Stream {
     pub unsafe fn upload_all(&self, mut copies: impl Iterator<Item = (u64, *const [u8])>) -> Result<()> {
         loop {
             let (mut to, mut from, mut bytes, mut count) = ([0; BATCH], [std::ptr::null(); BATCH], [0; BATCH], 0);
-            for (address, source) in copies.by_ref().take(BATCH) {
+            for (address, source) in copies.by_ref().filter(|(_, source)| !source.is_empty()).take(BATCH) {
                 (to[count], from[count], bytes[count]) = (address, source.cast(), source.len());
                 count += 1;
             }

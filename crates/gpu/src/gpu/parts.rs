@@ -1,6 +1,6 @@
 //! Pages, states and residuals on their way to and from ordinary RAM. The cores copy beside the link, through pinned memory.
 
-use esker_device::{Part, Result, Storage};
+use esker_device::{PageId, Part, Result, Storage};
 
 use super::Gpu;
 use crate::driver::{Context, PinnedBuffer};
@@ -35,23 +35,39 @@ impl Gpu {
             }
         };
         self.make_room(self.pool_end())?;
-        self.cores.wake();
         Ok(pieces)
     }
 
     pub(super) fn download_part(&mut self, part: Part, out: &mut [u8]) -> Result<()> {
-        let [(first, bytes), (second, _)] = self.place(part)?;
+        self.cores.wake();
         // Fresh RAM costs more to touch than to fill, and a half has too few huge pages to keep the cores busy.
         fill_in_parallel(&*self.cores, out, 0, esker_os::HUGE_PAGE_BYTES, &|_, piece| {
             piece.iter_mut().step_by(4096).for_each(|byte| *byte = 0);
             Ok(())
         })?;
+        if let Part::Page(page) = part
+            && self.sequences.is_in_ram(page)
+        {
+            return self.copy_from_ram(page, out);
+        }
+        let [(first, bytes), (second, _)] = self.place(part)?;
         self.download(first, &mut out[..bytes])?;
         self.download(second, &mut out[bytes..])
     }
 
+    /// Leaves the page where it is: a frame for it would be that of a newer one.
+    fn copy_from_ram(&self, page: PageId, out: &mut [u8]) -> Result<()> {
+        let (body, index) = out.split_at_mut(self.sequences.bytes.body);
+        self.queue.stream.synchronize()?;
+        // SAFETY: only this stream writes pages, and it is idle.
+        let held = unsafe { self.sequences.in_ram(page, 0..body.len()) };
+        fill_in_parallel(&*self.cores, body, 0, PIECE_BYTES, &copy_from(held))?;
+        self.download(self.sequences.page(page)[1], index)
+    }
+
     pub(super) fn upload_part(&mut self, part: Part, from: &[u8]) -> Result<()> {
         let [(first, bytes), (second, _)] = self.place(part)?;
+        self.cores.wake();
         self.link.follow(&self.queue.stream)?;
         for (to, from) in [(first, &from[..bytes]), (second, &from[bytes..])] {
             self.link.send(&*self.cores, to, from.len(), PIECE_BYTES, &copy_from(from))?;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use esker_device::conformance::{Answers, AttentionShape, Formats, IndexerShape, Schedule, Shape};
 use esker_device::{
-    Capacity, Cores, Device, Error, Input, KvType, Misses, Op, PAGE_TOKENS, PageBlocks, PageId, StateId, Step,
+    Capacity, Cores, Device, Error, Input, KvType, Misses, Op, PAGE_TOKENS, PageBlocks, PageId, Part, StateId, Step,
 };
 use esker_fake_driver::Call;
 use esker_gpu::plain_cores::PlainCores;
@@ -165,6 +165,20 @@ fn a_page_crosses_the_link_once_for_a_prompt_and_returns_when_it_is_among_the_ne
     // Another sequence takes two frames, and the pages that lost them trade places with its own, one a step.
     assert_eq!([0, 256].map(|index| copies(1, index..index + 1)), [1, 1]);
     assert_eq!([1126, 1127, 1128].map(|index| copies(0, index..index + 1)), [2, 2, 0]);
+}
+
+#[test]
+fn a_page_is_saved_with_the_same_bytes_from_ram_and_no_page_moves_for_it() {
+    let (model, rig) = (model(), rig(86));
+    let mut gpu = open(&rig, &model, &longest(), &resident(PAGE_TOKENS)).unwrap();
+    let (first, mut bytes) = (Part::Page(PageId(0)), vec![0; gpu.storage().page_bytes]);
+    let expected = Vec::from_iter((0..bytes.len()).map(|index| (index % 251) as u8));
+    gpu.write_part(first, &expected).unwrap();
+    gpu.write_part(Part::Page(PageId(1)), &bytes).unwrap();
+    let before = rig.calls(Call::Copy);
+    gpu.read_part(first, &mut bytes).unwrap();
+    // Only its index comes from the card.
+    assert!(bytes == expected && rig.calls(Call::Copy) == before + 1);
 }
 
 #[test]
