@@ -130,7 +130,7 @@ pub trait Device: Send {
     /// The model's own logits for some rows of the last `run`, or the draft layer's after `Op::Guess`: rows × V values.
     fn logits(&mut self, rows: Range<usize>, out: &mut [f32]) -> Result<()>;
 
-    /// The choices of the last `Op::Experts` that ran: rows × k experts, best first.
+    /// The choices of the last `Op::Experts` that ran: rows × k experts, best first. A dropped row has `u32::MAX`.
     fn routing(&mut self, out: &mut [u32]) -> Result<()>;
 
     /// The choices of the last `Op::Attention` that ran, which was sparse: for each row the B / c blocks that it kept,

@@ -155,7 +155,7 @@ impl Link {
         Ok(if sent > STAGING_NOISE * pinned_seconds { sent } else { alone.min(sent) })
     }
 
-    /// Times batches of copies of `bytes` bytes each into `room`, which holds at least one. Gives the seconds for one.
+    /// Times batches of copies of `bytes` bytes each into `room`, which holds at least one. Gives the seconds for a copy.
     pub fn measure(&self, room: Range<u64>, bytes: usize) -> Result<f64> {
         const BATCHES: usize = 2;
         let (context, size) = (self.stream.context(), bytes.min(self.ring.bytes()));

@@ -132,7 +132,8 @@ impl Sequences {
     }
 
     /// Pages that move are queued on `stream`. They go only into frames that earlier steps have cleared of experts.
-    pub fn place_all(&mut self, step: &Step, stream: &Stream) -> Result<()> {
+    /// A step that drafts names only some of the running sequences, so it takes no frames from the others for old pages.
+    pub fn place_all(&mut self, step: &Step, drafts: bool, stream: &Stream) -> Result<()> {
         self.begin_step();
         for run in &step.runs {
             self.place_state(run.state);
@@ -143,7 +144,7 @@ impl Sequences {
         }
         // The strongest claims come first, so that no page loses a frame that it has only just been given. Of those
         // that are only read, one may return in each step: sequences that take turns then cost the link little.
-        let mut may_return = true;
+        let mut may_return = !drafts;
         for age in 0..step.runs.iter().map(|run| run.pages.len()).max().unwrap_or(0) {
             for run in &step.runs {
                 let pages = pages_of(step, run);

@@ -42,6 +42,12 @@ impl KeyCosts {
         Self { link: share * self.link, ..self }
     }
 
+    /// Where the link cannot work beside the cores, one of them takes all keys, by the same rule as in `share`.
+    pub fn in_turn(self) -> Self {
+        let for_link = if self.link - self.core_each > self.core_each { 0.0 } else { 1.0 };
+        Self { link_fraction: self.link_fraction.or(Some(for_link)), ..self }
+    }
+
     pub fn core_seconds(&self, keys: f64) -> f64 {
         if keys > 0.0 { self.core_start + keys * self.core_each } else { 0.0 }
     }
@@ -82,6 +88,14 @@ mod tests {
         assert_eq!([COSTS.core_seconds(1500.0), COSTS.seconds(2100.0)], [600.0 * COSTS.link; 2]);
         assert_eq!(KeyCosts { link: 1.0, ..COSTS }.share(1e6), KeyShare::default());
         assert_eq!([0.3, 0.0].map(|share| COSTS.missing(share).share(1e6)), [KeyShare::default(); 2]);
+    }
+
+    #[test]
+    fn in_turn_the_cores_take_all_keys_or_none() {
+        assert_eq!(
+            [3.0, 1.5].map(|link| KeyCosts { link, ..COSTS }.in_turn().share(900.0).core_keys(900.0)),
+            [900.0, 0.0]
+        );
     }
 
     #[test]

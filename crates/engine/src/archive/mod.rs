@@ -44,7 +44,7 @@ pub(crate) fn usable_length(prefix: &[u32], tokens: &[u32], is_recurrent: bool) 
 
 pub(crate) struct Entry {
     tokens: Vec<u32>,
-    /// The pages, and then the state.
+    /// The pages, and then the state, which only `Archive::begun` lacks.
     blocks: Vec<Arc<Block>>,
     _overhead: Claim,
 }
@@ -81,7 +81,7 @@ struct Held {
 
 pub(crate) struct Archive {
     held: Vec<Held>,
-    /// The full pages of the last prefix whose copying gave way to a request. It has no state.
+    /// The last prefix whose copying gave way to a request, cut where that stopped. It serves only to share pages.
     begun: Option<Entry>,
     meter: Meter,
     limit: usize,
@@ -210,9 +210,6 @@ impl Archive {
             return Ok(None);
         }
         self.begun.take_if(|begun| tokens.starts_with(&begun.tokens));
-        if !self.is_recurrent {
-            self.held.retain(|held| !tokens.starts_with(&held.entry.tokens));
-        }
         if !self.make_room(needed) {
             return Ok(None);
         }
@@ -224,6 +221,9 @@ impl Archive {
                 return Ok(None);
             }
             blocks.push(Arc::new(block));
+        }
+        if !self.is_recurrent {
+            self.held.retain(|held| !tokens.starts_with(&held.entry.tokens));
         }
         let entry = Arc::new(Entry { tokens, blocks, _overhead: self.meter.claim(overhead) });
         self.held.push(Held { entry: entry.clone(), used: self.clock });

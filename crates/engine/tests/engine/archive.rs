@@ -76,21 +76,16 @@ fn the_limit_counts_shared_pages_once_and_keeps_what_saves_most() {
 #[test]
 fn an_idle_engine_stops_copying_for_a_request_and_later_copies_only_the_rest() {
     let rig = Rig::with(Settings { saved_prefixes: 1, ..Settings::new(4096, 4096) }, &options(64, None), true, None);
-    let await_parts = |count| {
-        while rig.log().parts_read < count {
-            std::thread::yield_now();
-        }
-    };
     rig.log().most_parts_read = Some(2);
     let mut text = turn(&rig, &[&prompt(1, 2100)], &[0]).0;
-    await_parts(3);
+    rig.await_parts_read(3);
     text.push(7);
     let pending = submit(&rig.engine, Request { save_points: vec![0], ..Request::new(text.clone(), 4) });
     // The reply could not end if the engine began a fourth page first.
     rig.log().most_parts_read = Some(3);
     text.extend(pending.wait().unwrap().0);
     rig.log().most_parts_read = None;
-    await_parts(10);
+    rig.await_parts_read(10);
 
     // Another conversation takes all of the device's pages.
     turn(&rig, &[&prompt(2, 4000)], &[0]);

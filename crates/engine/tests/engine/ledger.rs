@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
 
 use esker_device::conformance::{Formats, Shape};
 use esker_device::{
@@ -33,6 +34,15 @@ pub struct Log {
     /// When not `None`, wrong drafts miss more experts than most right ones, and these count the wrong and the right
     /// ones that were dropped.
     pub dropped: Option<[usize; 2]>,
+}
+
+/// Panics rather than hang.
+fn await_log(log: &Mutex<Log>, holds: impl Fn(&Log) -> bool) {
+    let began = Instant::now();
+    while !holds(&log.lock().unwrap()) {
+        assert!(began.elapsed() < Duration::from_secs(60), "waited in vain");
+        std::thread::yield_now();
+    }
 }
 
 pub struct Rig {
@@ -85,6 +95,10 @@ impl Rig {
     /// No step ends while this is held.
     pub fn log(&self) -> MutexGuard<'_, Log> {
         self.log.lock().unwrap()
+    }
+
+    pub fn await_parts_read(&self, count: usize) {
+        await_log(&self.log, |log| log.parts_read >= count);
     }
 
     pub fn take_steps(&self) -> Vec<Vec<usize>> {
@@ -246,10 +260,7 @@ impl Device for Ledger {
     fn read_part(&mut self, part: Part, out: &mut [u8]) -> Result<()> {
         out.copy_from_slice(self.bytes_of(part));
         self.log.lock().unwrap().parts_read += 1;
-        let must_wait = |log: MutexGuard<Log>| log.most_parts_read.is_some_and(|most| log.parts_read > most);
-        while must_wait(self.log.lock().unwrap()) {
-            std::thread::yield_now();
-        }
+        await_log(&self.log, |log| log.most_parts_read.is_none_or(|most| log.parts_read <= most));
         Ok(())
     }
 

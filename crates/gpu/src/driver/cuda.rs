@@ -1,6 +1,7 @@
 //! What only NVIDIA's driver has or does, as `cuda.h` declares it.
 
 use std::ffi::c_void;
+use std::sync::atomic::AtomicBool;
 
 use esker_device::Error;
 use libloading::Library;
@@ -146,6 +147,7 @@ pub struct Cuda {
     pub peers: Option<PeerApi>,
     pub signals: Option<SignalApi>,
     pub batches: Option<BatchApi>,
+    pub has_refused_batch: AtomicBool,
 }
 
 /// `None` if there is no card.
@@ -159,7 +161,7 @@ pub fn start(library: &'static Library) -> Result<Option<Api>> {
     let (green, parameters) = (GreenApi::resolve(library).ok(), ParameterApi::resolve(library).ok());
     let (peers, signals) = (PeerApi::resolve(library).ok(), SignalApi::resolve(library).ok());
     let (api, batches) = (CudaApi::resolve(library).map_err(lacks)?, BatchApi::resolve(library).ok());
-    let own = Own::Cuda(Cuda { api, green, parameters, peers, signals, batches });
+    let own = Own::Cuda(Cuda { api, green, parameters, peers, signals, batches, has_refused_batch: false.into() });
     let mut api = Api { calls: Calls::resolve(library).map_err(lacks)?, own, version: (0, 0) };
     // SAFETY: the call takes no pointers.
     match unsafe { (api.init)(0) } {

@@ -1,5 +1,6 @@
 //! Queues of work on a card, the events that order them, and recorded graphs.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -79,18 +80,10 @@ impl Stream {
                 (to[count], from[count], bytes[count]) = (address, source.cast(), source.len());
                 count += 1;
             }
-            let batches = self.context.api().cuda().and_then(|cuda| cuda.batches.as_ref()).filter(|_| count > 1);
-            let is_queued = batches.is_some_and(|batches| {
-                let (to, from, attributes) = (to.as_ptr(), from.as_ptr(), &cuda::CopyAttributes::BESIDE_KERNELS);
-                // SAFETY: the lists have `count` entries, and the caller vouches for the host's side.
-                let copy =
-                    |_: &_| unsafe { (batches.copy)(to, from, bytes.as_ptr(), count, attributes, &0, 1, self.handle) };
-                self.context.call("copy to the card", copy).is_ok()
-            });
-            if is_queued {
+            // SAFETY: passed on from the caller.
+            if count > 1 && unsafe { self.try_batch(&to[..count], &from, &bytes) } {
                 self.add_ballast(bytes.iter().sum())?;
             } else {
-                // A driver may refuse batches, and a real fault shows here again.
                 // SAFETY: passed on from the caller.
                 (0..count).try_for_each(|index| unsafe { self.upload_async(to[index], from[index], bytes[index]) })?;
             }
@@ -98,6 +91,25 @@ impl Stream {
                 return Ok(());
             }
         }
+    }
+
+    /// False if the driver takes no batches, or has refused one. A real fault shows again in single copies.
+    ///
+    /// # Safety
+    /// As for `upload_all`.
+    unsafe fn try_batch(&self, to: &[u64], from: &[*const u8; BATCH], bytes: &[usize; BATCH]) -> bool {
+        let cuda = self.context.api().cuda().filter(|cuda| !cuda.has_refused_batch.load(Relaxed));
+        let Some((cuda, batches)) = cuda.and_then(|cuda| Some((cuda, cuda.batches.as_ref()?))) else { return false };
+        let attributes = &cuda::CopyAttributes::BESIDE_KERNELS;
+        // SAFETY: no list is shorter than `to`, and the caller vouches for the host's side.
+        let queued = self.context.call("copy a batch to the card", |_| unsafe {
+            (batches.copy)(to.as_ptr(), from.as_ptr(), bytes.as_ptr(), to.len(), attributes, &0, 1, self.handle)
+        });
+        if let Err(error) = &queued {
+            tracing::debug!("copies go one by one from now on, because {error}");
+            cuda.has_refused_batch.store(true, Relaxed);
+        }
+        queued.is_ok()
     }
 
     /// On a slowed link, queues what follows so many bytes that have come to the card.

@@ -213,7 +213,9 @@ impl Guesses {
         let behind = behind as f64 * copy_seconds;
         let expected = self.link_free.saturating_duration_since(now).as_secs_f64() - behind;
         let own = if posted.awaits_copies { expected.max(copy_seconds / 2.0) } else { 0.0 };
-        if posted.awaits_copies || expected > 0.0 && self.sent[posted.by].copies > 0 {
+        // A layer looks at its copies only if it has misses.
+        let have_landed = self.sent[posted.by].copies > 0 && (posted.has_cores || posted.over_link > 0);
+        if posted.awaits_copies || have_landed && expected > 0.0 {
             self.link_free = now + Duration::from_secs_f64(own + behind);
         }
         own

@@ -1,6 +1,7 @@
 //! Who reads the pages that lie in RAM: the card over its link, or the cores.
 
 use esker_device::{DECODE_ROWS, Op, Result, Step};
+use esker_plan::keys::KeyCosts;
 
 use super::Gpu;
 use crate::blocks::Core;
@@ -19,8 +20,11 @@ impl Gpu {
         let tier = self.tier.as_ref().filter(|_| can_wait && self.cache.cached() < self.cache.experts());
         if let Some(desks) = &mut self.desks {
             let costs = tier.and_then(|tier| tier.key_costs(desks.key_bytes));
-            let miss_share = self.sequences.block_cache.miss_share;
-            desks.open(step, &self.sequences, costs.map(|costs| costs.missing(miss_share)));
+            let cache = &self.sequences.block_cache;
+            // Blocks without a slot are read only once the cores have answered.
+            let own =
+                |costs: KeyCosts| if cache.bytes() > 0 { costs.missing(cache.miss_share) } else { costs.in_turn() };
+            desks.open(step, &self.sequences, costs.map(own));
         }
     }
 
@@ -55,7 +59,9 @@ impl Gpu {
             let on_cores = self.desks.as_ref().map_or(0.0, |desks| desks.expected_bytes(run.rows.start, share));
             run.rows.len() as f64 * (in_ram - on_cores)
         });
-        let miss_share = if self.sequences.fetches_blocks { self.sequences.block_cache.miss_share } else { 1.0 };
+        // A dense layer finds nothing in the block cache.
+        let is_cached = self.sequences.fetches_blocks && self.sequences.bytes.visible_tokens < usize::MAX;
+        let miss_share = if is_cached { self.sequences.block_cache.miss_share } else { 1.0 };
         (miss_share * bytes.sum::<f64>()) as usize
     }
 }

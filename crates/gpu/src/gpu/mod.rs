@@ -237,7 +237,7 @@ impl Gpu {
         }
         self.health.expect_within(self.patience());
         step.saves.iter().for_each(|save| self.sequences.place_state(save.state));
-        self.place_pages(|sequences, stream| sequences.place_all(step, stream))?;
+        self.place_pages(|sequences, stream| sequences.place_all(step, ops.contains(&Op::Guess), stream))?;
         self.expect_progress(step);
         self.share_pages(step);
         self.slow_page_reads(step, ops)?;

@@ -27,7 +27,7 @@ pub struct BlockTable {
 
 pub struct BlockCache {
     pub table: BlockTable,
-    has_tags: bool,
+    are_tags_cleared: bool,
     /// Blocks of one KV head that the card has found here, and that it has read over the link.
     pub counts: [u64; 2],
     pub miss_share: f64,
@@ -36,7 +36,7 @@ pub struct BlockCache {
 impl BlockCache {
     pub fn new(slot_bytes: usize) -> Self {
         let table = BlockTable { slot_bytes: slot_bytes as u32, ..BlockTable::default() };
-        Self { table, has_tags: false, counts: [0; 2], miss_share: 1.0 }
+        Self { table, are_tags_cleared: false, counts: [0; 2], miss_share: 1.0 }
     }
 
     fn set_bytes(&self) -> usize {
@@ -55,16 +55,16 @@ impl BlockCache {
     pub fn open(&mut self, [pool, start]: [u64; 2], bytes: usize) {
         let (sets, table) = ((bytes / self.set_bytes()) as u32, &mut self.table);
         if sets > table.sets || start != table.tags || table.step == u32::from(u16::MAX) {
-            (*table, self.has_tags) = (BlockTable { pool, tags: start, sets, step: 0, ..*table }, false);
+            (*table, self.are_tags_cleared) = (BlockTable { pool, tags: start, sets, step: 0, ..*table }, false);
         }
         table.step += 1;
     }
 
     /// Follows `open`, once no expert lies in its bytes.
     pub fn prepare(&mut self, stream: &Stream) -> Result<()> {
-        if !self.has_tags && self.table.sets > 0 {
+        if !self.are_tags_cleared && self.table.sets > 0 {
             stream.memset(self.table.tags, 0, self.table.sets as usize * WAYS * size_of::<u64>())?;
-            self.has_tags = true;
+            self.are_tags_cleared = true;
         }
         Ok(())
     }

@@ -75,7 +75,7 @@ impl SequenceBytes {
         }
     }
 
-    /// Its room for staging pages, if attention chooses blocks.
+    /// The `budget`'s room for staging pages, if attention chooses blocks.
     pub fn block_cache_bytes(&self, capacity: &Capacity, budget: Budget) -> usize {
         if self.block == 0 { 0 } else { budget.bytes - self.least(capacity, Some(budget.frames * PAGE_TOKENS)).bytes }
     }

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use esker_device::conformance::{Answers, AttentionShape, Formats, IndexerShape, Schedule, Shape};
 use esker_device::{
-    Capacity, Cores, Device, Error, Input, KvType, Misses, Op, PAGE_TOKENS, PageBlocks, PageId, Part, StateId, Step,
+    Capacity, Cores, Device, Draw, Error, Input, KvType, Misses, Op, PAGE_TOKENS, PageBlocks, PageId, Part, StateId,
+    Step, drafting,
 };
 use esker_fake_driver::Call;
 use esker_gpu::plain_cores::PlainCores;
@@ -15,12 +16,15 @@ use esker_quant::Format;
 
 use crate::{MIB, least_cap_mib, open, open_with, rig};
 
-/// A dense layer and two sparse ones, so that each part of a page has an offset.
-fn model() -> Model {
+fn shape() -> Shape {
     let indexer = Some(IndexerShape { heads: 2, head_size: 64, blocks_kept: 7 });
     let attention = AttentionShape { indexer, ..Shape::SMALL_DENSE.attention };
-    let shape = Shape { layers: 3, width: 64, vocabulary: 64, feed_forward: 64, attention, ..Shape::SMALL_DENSE };
-    let mut model = shape.build(Formats::all(Format::F16), 1);
+    Shape { layers: 3, width: 64, vocabulary: 64, feed_forward: 64, attention, ..Shape::SMALL_DENSE }
+}
+
+/// A dense layer and two sparse ones, so that each part of a page has an offset.
+fn model() -> Model {
+    let mut model = shape().build(Formats::all(Format::F16), 1);
     let Mixer::Attention(first) = &mut model.layers[0].mixer else { unreachable!() };
     first.indexer = None;
     model
@@ -165,6 +169,25 @@ fn a_page_crosses_the_link_once_for_a_prompt_and_returns_when_it_is_among_the_ne
     // Another sequence takes two frames, and the pages that lost them trade places with its own, one a step.
     assert_eq!([0, 256].map(|index| copies(1, index..index + 1)), [1, 1]);
     assert_eq!([1126, 1127, 1128].map(|index| copies(0, index..index + 1)), [2, 2, 0]);
+}
+
+#[test]
+fn a_step_that_drafts_for_one_sequence_leaves_the_other_its_pages() {
+    let (model, rig) = (shape().build_with_draft(Formats::all(Format::F16), 1), rig(86));
+    let mut gpu = open(&rig, &model, &Capacity { layers: 0..4, ..longest() }, &resident(2 * PAGE_TOKENS)).unwrap();
+    // The pages hold anything, so a draw may find no finite logit.
+    let mut copies = |sequences: u32, ops: &[Op]| {
+        let (mut step, before) = (Step::default(), rig.calls(Call::Copy));
+        for sequence in 0..sequences {
+            step.push_run(&[0; 300], 299..300, &[0, 1].map(|page| PageId(2 * sequence + page)), StateId(sequence));
+        }
+        step.draws.extend(ops.contains(&Op::Guess).then(|| Draw::greedy(0)));
+        assert!(matches!(gpu.run(&step, Input::Embeddings, ops, &mut [0]), Ok(()) | Err(Error::NotFinite)));
+        rig.calls(Call::Copy) - before
+    };
+    let (trunk, guess) = ([Op::Attention(0)], drafting(&model, false));
+    copies(2, &trunk);
+    assert_eq!([copies(1, &guess), copies(2, &trunk), copies(1, &trunk)], [0, 0, 2]);
 }
 
 #[test]

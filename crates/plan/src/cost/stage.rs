@@ -171,7 +171,7 @@ impl StageCosts {
     }
 
     /// For a token's keys and values that lie in RAM. Where attention is sparse and steps wait for the cores, those may help.
-    /// The block cache counts at its worst, as if all blocks were equally likely.
+    /// The block cache counts as full, and as if all blocks were equally likely.
     fn distant_key_seconds(&self, depth: f64, cached: f64) -> f64 {
         let missed = self.in_ram(depth) - self.in_block_cache(depth) / depth.max(1.0);
         let (Self { work, host, .. }, keys) = (self, depth.min(self.most_keys) * missed);

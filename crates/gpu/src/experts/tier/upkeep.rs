@@ -97,8 +97,8 @@ impl Tier {
         let cost = 1.0 + self.store.unpinned_share() * self.staging_cost;
         for (layer, own) in self.admission_costs.iter_mut().enumerate() {
             let is_trunk = self.layers.start + layer < self.model.trunk_layers();
-            let keeps = is_trunk && (self.guess_chance == 0.0 || self.guesses.covers(layer));
-            *own = (if keeps { cost / self.traffic.cores_share() } else { cost }) as f32;
+            let gets_misses = is_trunk && (self.guess_chance == 0.0 || self.guesses.covers(layer));
+            *own = (if gets_misses { cost / self.traffic.cores_share() } else { cost }) as f32;
         }
     }
 
