@@ -157,12 +157,14 @@ impl Link {
 
     /// Times batches of copies of `bytes` bytes each into `room`, which holds at least one. Gives the seconds for a copy.
     pub fn measure(&self, room: Range<u64>, bytes: usize) -> Result<f64> {
-        const BATCHES: usize = 2;
+        const COPIES: usize = 8;
         let (context, size) = (self.stream.context(), bytes.min(self.ring.bytes()));
         let (start, end) = (Event::timed(context)?, Event::timed(context)?);
         let from = std::ptr::slice_from_raw_parts(self.ring.host().cast_const(), size);
         let copies = (room.start..=room.end - size as u64).step_by(size).take(USUAL_BATCH).map(|to| (to, from));
-        for batch in 0..=BATCHES {
+        let each = copies.clone().count();
+        let batches = COPIES.div_ceil(each);
+        for batch in 0..=batches {
             // SAFETY: nothing writes the ring before the wait below.
             unsafe { self.stream.upload_all(copies.clone()) }?;
             if batch == 0 {
@@ -170,7 +172,7 @@ impl Link {
             }
         }
         end.record(&self.stream)?;
-        Ok(end.elapsed_since(&start)?.as_secs_f64().max(1e-9) / (BATCHES * copies.count()) as f64 * bytes as f64
-            / size as f64)
+        let seconds = end.elapsed_since(&start)?.as_secs_f64().max(1e-9);
+        Ok(seconds / (batches * each) as f64 * bytes as f64 / size as f64)
     }
 }
