@@ -167,8 +167,9 @@ impl Sequences {
     fn open_block_cache(&mut self, step: &Step) {
         let mut in_ram = 0;
         for run in &step.runs {
-            let (read, written) = pages_of(step, run).split_at(run.start / PAGE_TOKENS);
-            in_ram += read.iter().chain(written).filter(|&&page| self.is_in_ram(page)).count();
+            let pages = pages_of(step, run);
+            in_ram += pages.iter().filter(|&&page| self.is_in_ram(page)).count();
+            let written = &pages[run.start / PAGE_TOKENS..];
             if written.iter().any(|&page| self.is_in_ram(page)) {
                 self.block_cache.close();
             }

@@ -11,7 +11,7 @@ use esker_device::{Cores, Result};
 use esker_model::Layer;
 use esker_plan::cache::Popularity;
 use esker_plan::pool::{LayerExperts, Slot};
-pub use lending::Lending;
+pub use lending::SlotLending;
 
 use super::{IN_RAM, Store, Tier, experts_of, read_expert};
 use crate::driver::{DeviceBuffer, Stream};

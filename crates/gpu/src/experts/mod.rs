@@ -15,7 +15,7 @@ mod vacancies;
 
 use std::io;
 
-pub use cache::{Cache, Lending};
+pub use cache::{Cache, SlotLending};
 pub use disk::first_holders;
 use esker_model::{Experts, FeedForward, Layer};
 use esker_plan::pool::{ALIGN, LayerExperts};

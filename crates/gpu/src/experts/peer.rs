@@ -81,8 +81,8 @@ impl Peer {
         let slots = DeviceBuffer::new(context, bytes)?;
         let mut address = slots.address();
         for (index, layer) in own.iter_mut().enumerate().filter_map(|(index, it)| Some((index, it.as_mut()?))) {
+            store.send(&mut link, cores, index, &held[index], address)?;
             for &expert in &held[index] {
-                store.send(&mut link, cores, index, &[expert], address)?;
                 layer.addresses[expert as usize] = Some(address);
                 address += shapes[index].bytes_each as u64;
             }

@@ -17,7 +17,7 @@ use super::guesses::Sources;
 use super::mailbox::{MOST_USES, Mailbox};
 use super::streaming::Streaming;
 use super::traffic::Traffic;
-use super::{Cache, Guesses, Lending, Peer, Profile, Store, Vacancies, costs, experts_of, shapes};
+use super::{Cache, Guesses, Peer, Profile, SlotLending, Store, Vacancies, costs, experts_of, shapes};
 use crate::driver::{Context, Stream};
 use crate::link::Link;
 
@@ -40,7 +40,7 @@ pub struct Tier {
     failed_peer: Option<Peer>,
     vacancies: Vacancies,
     /// If the last layer drafts.
-    pub lending: Option<Lending>,
+    pub lending: Option<SlotLending>,
     pub guesses: Guesses,
     /// The guesses' mean chance in the card's table of shares. It is 0 while steps make none.
     guess_chance: f64,

@@ -231,13 +231,14 @@ impl Gpu {
         self.follow_budget()?;
         // The table may still be reading ahead from its disk.
         self.health.pause();
+        let drafts = ops.contains(&Op::Guess);
         // A decode step reads its own rows.
-        if step.rows.len() > DECODE_ROWS || ops.contains(&Op::Guess) {
+        if step.rows.len() > DECODE_ROWS || drafts {
             self.table.iter_mut().for_each(|table| table.start(step, ops));
         }
         self.health.expect_within(self.patience());
         step.saves.iter().for_each(|save| self.sequences.place_state(save.state));
-        self.place_pages(|sequences, stream| sequences.place_all(step, ops.contains(&Op::Guess), stream))?;
+        self.place_pages(|sequences, stream| sequences.place_all(step, drafts, stream))?;
         self.expect_progress(step);
         self.share_pages(step);
         self.slow_page_reads(step, ops)?;

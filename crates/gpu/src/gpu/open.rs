@@ -25,7 +25,7 @@ use crate::catalog::{Catalog, Hardware};
 use crate::compiler::{Compiler, KernelSpec};
 use crate::driver::{Context, DeviceBuffer, Stream};
 use crate::exchange::{Exchange, ExchangeKernels};
-use crate::experts::{self, Cache, Guesses, Lending, Profile, Store, Tier, experts_of};
+use crate::experts::{self, Cache, Guesses, Profile, SlotLending, Store, Tier, experts_of};
 use crate::link::{Link, PIECE_BYTES};
 use crate::mixer::CacheShape;
 use crate::sampling::Sampler;
@@ -249,7 +249,7 @@ impl Gpu {
         if let Some(tier) = &mut self.tier {
             // Where RAM lacks experts, it holds those for which their layer has no slot.
             let may_lend = self.blocks.draft.is_some() && tier.store.lacking_bytes() == 0;
-            tier.lending = may_lend.then(|| Lending::new(&self.cache));
+            tier.lending = may_lend.then(|| SlotLending::new(&self.cache));
         }
         self.link.stream.synchronize()?;
         if needs_tier {

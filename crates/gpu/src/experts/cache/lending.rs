@@ -17,7 +17,7 @@ const SLACK: f64 = 0.125;
 const MOVES_A_STEP: usize = 2;
 
 /// The draft layer is the cache's last.
-pub struct Lending {
+pub struct SlotLending {
     rounds_a_step: f64,
     /// The slots that it started with.
     own: Vec<usize>,
@@ -27,7 +27,7 @@ pub struct Lending {
     borrower: usize,
 }
 
-impl Lending {
+impl SlotLending {
     /// For the slots that `cache` has just laid out.
     pub fn new(cache: &Cache) -> Self {
         let mut wants = Vec::from_iter(cache.shapes.iter().map(|shape| shape.count));

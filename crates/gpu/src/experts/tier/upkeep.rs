@@ -48,7 +48,7 @@ impl Tier {
         self.vacancies.offer(cache, &self.popularity, &self.store);
     }
 
-    /// Once a decode step is routed: queues the copies that run beside the next, and shows that one the last ones.
+    /// Once a decode step is routed: queues new copies, and shows the next step any earlier ones that it has not found.
     pub fn admit(&mut self, cache: &mut Cache, link: &mut Link, stream: &Stream) -> Result<()> {
         self.decode_slowness[0].observe(None);
         self.vacancies.expire();
