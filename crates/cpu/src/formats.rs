@@ -8,6 +8,8 @@
 mod books;
 mod fields;
 mod k_quants;
+#[cfg(target_arch = "x86_64")]
+pub mod nibbles;
 mod small_blocks;
 
 pub use books::*;
@@ -30,23 +32,13 @@ pub struct Scales<S: Simd> {
     pub offset: S::Floats,
 }
 
-/// How a format's code book can be read.
-#[derive(Clone, Copy)]
-pub enum Book {
-    None,
-    Rows,
-    /// As `Planes` too.
-    Planes,
-}
-
 pub trait Decoder {
     const FORMAT: Format;
     const SPAN_BYTES: usize = Self::FORMAT.row_bytes(SPAN_VALUES);
     const MAX_CODE: usize;
     /// Whether a block's halves have scales of their own.
     const HALF_SCALES: bool = false;
-    const BOOK: Book = Book::None;
-    const HAS_BOOK: bool = !matches!(Self::BOOK, Book::None);
+    const HAS_BOOK: bool = !Self::MAGNITUDES.is_empty();
     /// With a book: every distance of a code from the centre, which is half of `MAX_CODE`.
     const MAGNITUDES: &[u8] = &[];
 
@@ -56,11 +48,6 @@ pub trait Decoder {
     /// `S` has eight lanes.
     #[inline(always)]
     fn book_rows<S: Simd>(_blocks: Blocks<'_, S>, _rows: &mut BookRows) {}
-
-    /// With `Book::Planes`: all of the span's rows, looked up in both.
-    fn planes<S: Simd>(_s: S, _span: &[u8]) -> [S::Ints; 2] {
-        unreachable!("the format has no planes")
-    }
 
     /// The 16 codes of one half of a block in each quad.
     fn codes<S: Simd>(codes: Codes<'_, S>) -> S::Ints;

@@ -8,6 +8,8 @@ mod dots;
 mod floats;
 pub mod kv;
 pub mod lanes;
+#[cfg(target_arch = "x86_64")]
+mod nibbles;
 pub mod prepared;
 mod spans;
 #[cfg(test)]
@@ -23,6 +25,8 @@ use esker_model::{Matrix, MatrixStack};
 use esker_quant::Format;
 
 use self::spans::Stager;
+#[cfg(target_arch = "x86_64")]
+use crate::formats::nibbles::with_nibbles;
 use crate::formats::{SPAN_VALUES, has_book, with_decoder};
 use crate::memory::Grid;
 use crate::simd::Level;
@@ -102,7 +106,18 @@ impl Product<'_> {
         if inputs.len() == 0 || out.width() == 0 {
             return;
         }
-        // SAFETY: the shapes were checked above, and the caller rules out races.
+        #[cfg(target_arch = "x86_64")]
+        if let Some(v) = level.vbmi() {
+            // SAFETY: the shapes were checked above, and the caller rules out races.
+            with_nibbles!(weights.format, Format => return unsafe {
+                if regime.is_tiled(weights.format, inputs.len()) {
+                    tiles::multiply(level, Stager { stage: nibbles::stage::<Format>, ..Stager::of::<Format>() }, self, unpacked)
+                } else {
+                    nibbles::multiply::<Format>(v, self, unpacked)
+                }
+            }, ());
+        }
+        // SAFETY: as above.
         unsafe {
             with_decoder!(
                 weights.format,

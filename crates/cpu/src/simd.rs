@@ -5,18 +5,20 @@
 
 #[cfg(target_arch = "x86_64")]
 mod gathers;
-#[cfg(target_arch = "x86_64")]
-mod permutes;
-mod planes;
 mod portable;
 #[cfg(test)]
 mod tests;
 #[cfg(target_arch = "x86_64")]
+mod vbmi;
+#[cfg(target_arch = "x86_64")]
 mod x86;
 
 use bytemuck::Pod;
-pub use planes::{NinthBits, Planes};
 pub use portable::Portable;
+#[cfg(target_arch = "x86_64")]
+pub use vbmi::Vbmi;
+#[cfg(target_arch = "x86_64")]
+pub(crate) use vbmi::{table, with_vbmi};
 #[cfg(target_arch = "x86_64")]
 pub use x86::{Avx2, Avx512};
 
@@ -106,33 +108,10 @@ pub trait Simd: Copy {
         false
     }
 
-    /// Whether code books are read as `Planes`, which takes 16 lanes.
-    #[inline(always)]
-    fn has_permutes(self) -> bool {
-        false
-    }
-
     /// Calls `work` with a copy whose way of looking up code books is a constant, so that each way has its own loop.
     #[inline(always)]
-    fn with_fixed_look_ups(self, _has_planes: bool, work: impl FnOnce(Self)) {
+    fn with_fixed_look_ups(self, work: impl FnOnce(Self)) {
         work(self);
-    }
-
-    /// The plane's entry for each byte of `rows`.
-    fn look_up_plane(self, _plane: &[u8], _rows: Self::Ints, _ninth_bits: NinthBits) -> Self::Ints {
-        unreachable!("only with `has_permutes`")
-    }
-
-    /// Picks `lanes` from two vectors. Byte i is then the level whose number starts at bit `starts[i]` of its own
-    /// pair of lanes.
-    fn unpack_planes(
-        self,
-        _planes: [Self::Ints; 2],
-        _lanes: Self::Ints,
-        _starts: Self::Ints,
-        _levels: &[u8; 64],
-    ) -> Self::Ints {
-        unreachable!("only with `has_permutes`")
     }
 
     /// The table's row for each index. Rows have 4 or 8 bytes, and indices as many.
@@ -260,6 +239,12 @@ impl Level {
             #[cfg(not(target_arch = "x86_64"))]
             _ => None,
         }
+    }
+
+    /// If there is one, code books are read as `Nibbles`.
+    #[cfg(target_arch = "x86_64")]
+    pub fn vbmi(self) -> Option<Vbmi> {
+        if let Level::Avx512(s) = self { s.vbmi() } else { None }
     }
 
     #[cfg(test)]

@@ -174,7 +174,12 @@ impl Warming {
     ///
     /// # Safety
     /// As for `Product::run`.
-    pub unsafe fn multiply(&self, helper: usize, Product { weights, first_row, inputs, out }: Product) -> usize {
+    pub unsafe fn multiply(
+        &self,
+        helper: usize,
+        Product { weights, first_row, inputs, out }: Product,
+        unpacked: &mut [u8],
+    ) -> usize {
         let warmer = lock(&self.warmers[helper].0);
         let own = warmer.parts.iter().flatten().filter(|part| part.matrix == weights.data.as_ptr().addr());
         let ready = own.filter_map(|part| Some((part.lines?, first_row.checked_sub(part.rows.start)?, part.rows_done)));
@@ -183,7 +188,7 @@ impl Warming {
         if rows > 0 {
             let lines = &warmer.lines[first + skipped * each..][..rows * each];
             // SAFETY: passed on from the caller.
-            unsafe { prepared::multiply(self.level, weights, lines, inputs, out.columns(0, rows)) };
+            unsafe { prepared::multiply(self.level, weights, lines, inputs, out.columns(0, rows), unpacked) };
         }
         rows
     }
@@ -196,7 +201,7 @@ mod tests {
     use esker_quant::Random;
 
     use super::*;
-    use crate::kernels::{Operand, Regime, spans_in};
+    use crate::kernels::{Operand, Regime, UNPACKED_BYTES, spans_in};
     use crate::memory::Grid;
 
     #[test]
@@ -224,14 +229,15 @@ mod tests {
                     let [mut found, mut expected] = [(); 2].map(|()| vec![0.0; 2 * own.len()]);
                     let (weights, first_row, inputs) = (Weights::like(&layer.gate, expert), own.start + 1, x.all());
                     let product = Product { weights, first_row, inputs, out: Grid::new(&mut found, own.len()) };
+                    let unpacked = &mut Buffer::new(UNPACKED_BYTES).unwrap();
                     // SAFETY: as above.
                     let done = unsafe {
                         Product { out: Grid::new(&mut expected, own.len()), ..product }.run(
                             level,
                             Regime::Decode,
-                            &mut [],
+                            unpacked,
                         );
-                        warming.multiply(1, product)
+                        warming.multiply(1, product, unpacked)
                     };
                     expected.chunks_mut(own.len()).for_each(|row| row[done..].fill(0.0));
                     assert_eq!(found, expected, "{format} at {level:?}");

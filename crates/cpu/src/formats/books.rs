@@ -2,31 +2,13 @@
 
 use esker_quant::{Format, books};
 
-use super::{Blocks, Book, BookRows, Codes, Decoder, Rows, Scales};
-use crate::simd::{NinthBits, Planes, Simd};
+use super::{Blocks, BookRows, Codes, Decoder, Rows, Scales};
+use crate::simd::Simd;
 
 /// The largest magnitudes in the books.
 const IQ2_PEAK: u8 = 43;
 const IQ3_XXS_PEAK: u8 = 62;
 const IQ3_S_PEAK: u8 = 15;
-
-// The two larger books would take more permutes than their rows take loads.
-static IQ2_XXS_PLANES: Planes<8, 256> = Planes::of(&books::IQ2_XXS);
-static IQ2_XS_PLANES: Planes<8, 512> = Planes::of(&books::IQ2_XS);
-static IQ3_XXS_PLANES: Planes<4, 256> = Planes::of(&books::IQ3_XXS);
-static IQ3_S_PLANES: Planes<4, 512> = Planes::of(&books::IQ3_S);
-
-/// Takes each of the 64 bytes after the scale for a row. What the others among them give is never unpacked.
-#[inline(always)]
-fn look_up_planes<S: Simd, const VALUES: usize, const ROWS: usize>(
-    s: S,
-    book: &Planes<VALUES, ROWS>,
-    span: &[u8],
-    ninth_bits: NinthBits,
-) -> [S::Ints; 2] {
-    let rows = s.load_ints(&span[2..]);
-    [s.look_up_plane(&book.fields[0], rows, ninth_bits), s.look_up_plane(&book.fields[1], rows, ninth_bits)]
-}
 
 /// Works out `count` rows, each a byte from `low` on and `width` more bits, `stride` bits apart from byte `high` on.
 #[inline(always)]
@@ -83,7 +65,6 @@ pub struct IQ2_XXS;
 
 impl Decoder for IQ2_XXS {
     const FORMAT: Format = Format::IQ2_XXS;
-    const BOOK: Book = Book::Planes;
     const MAX_CODE: usize = 2 * IQ2_PEAK as usize;
     const MAGNITUDES: &[u8] = &[8, 25, IQ2_PEAK];
 
@@ -99,17 +80,8 @@ impl Decoder for IQ2_XXS {
     }
 
     #[inline(always)]
-    fn planes<S: Simd>(s: S, span: &[u8]) -> [S::Ints; 2] {
-        look_up_planes(s, &IQ2_XXS_PLANES, span, NinthBits::None)
-    }
-
-    #[inline(always)]
     fn codes<S: Simd>(c: Codes<'_, S>) -> S::Ints {
-        let magnitudes = match c.planes {
-            Some(planes) => c.unpack(planes, &IQ2_XXS_PLANES, 1),
-            None => c.look_up(&books::IQ2_XXS, Rows::Bytes(2)),
-        };
-        c.signed(magnitudes, IQ2_PEAK)
+        c.signed(c.look_up(&books::IQ2_XXS, Rows::Bytes(2)), IQ2_PEAK)
     }
 }
 
@@ -118,7 +90,6 @@ pub struct IQ2_XS;
 
 impl Decoder for IQ2_XS {
     const FORMAT: Format = Format::IQ2_XS;
-    const BOOK: Book = Book::Planes;
     const MAX_CODE: usize = 2 * IQ2_PEAK as usize;
     const MAGNITUDES: &[u8] = &[8, 25, IQ2_PEAK];
     const HALF_SCALES: bool = true;
@@ -143,17 +114,8 @@ impl Decoder for IQ2_XS {
     }
 
     #[inline(always)]
-    fn planes<S: Simd>(s: S, span: &[u8]) -> [S::Ints; 2] {
-        look_up_planes(s, &IQ2_XS_PLANES, span, NinthBits::InNextByte)
-    }
-
-    #[inline(always)]
     fn codes<S: Simd>(c: Codes<'_, S>) -> S::Ints {
-        let magnitudes = match c.planes {
-            Some(planes) => c.unpack(planes, &IQ2_XS_PLANES, 2),
-            None => c.look_up(&books::IQ2_XS, Rows::Worked),
-        };
-        c.signed(magnitudes, IQ2_PEAK)
+        c.signed(c.look_up(&books::IQ2_XS, Rows::Worked), IQ2_PEAK)
     }
 }
 
@@ -162,7 +124,6 @@ pub struct IQ2_S;
 
 impl Decoder for IQ2_S {
     const FORMAT: Format = Format::IQ2_S;
-    const BOOK: Book = Book::Rows;
     const MAX_CODE: usize = 2 * IQ2_PEAK as usize;
     const MAGNITUDES: &[u8] = &[8, 25, IQ2_PEAK];
     const HALF_SCALES: bool = true;
@@ -189,7 +150,6 @@ pub struct IQ3_XXS;
 
 impl Decoder for IQ3_XXS {
     const FORMAT: Format = Format::IQ3_XXS;
-    const BOOK: Book = Book::Planes;
     const MAX_CODE: usize = 2 * IQ3_XXS_PEAK as usize;
     const MAGNITUDES: &[u8] = &[4, 12, 20, 28, 36, 44, 52, IQ3_XXS_PEAK];
 
@@ -205,17 +165,8 @@ impl Decoder for IQ3_XXS {
     }
 
     #[inline(always)]
-    fn planes<S: Simd>(s: S, span: &[u8]) -> [S::Ints; 2] {
-        look_up_planes(s, &IQ3_XXS_PLANES, span, NinthBits::None)
-    }
-
-    #[inline(always)]
     fn codes<S: Simd>(c: Codes<'_, S>) -> S::Ints {
-        let magnitudes = match c.planes {
-            Some(planes) => c.unpack(planes, &IQ3_XXS_PLANES, 1),
-            None => c.look_up(&books::IQ3_XXS, Rows::Bytes(2)),
-        };
-        c.signed(magnitudes, IQ3_XXS_PEAK)
+        c.signed(c.look_up(&books::IQ3_XXS, Rows::Bytes(2)), IQ3_XXS_PEAK)
     }
 }
 
@@ -224,7 +175,6 @@ pub struct IQ3_S;
 
 impl Decoder for IQ3_S {
     const FORMAT: Format = Format::IQ3_S;
-    const BOOK: Book = Book::Planes;
     const MAX_CODE: usize = 2 * IQ3_S_PEAK as usize;
     const MAGNITUDES: &[u8] = &[1, 3, 5, 7, 9, 11, 13, IQ3_S_PEAK];
 
@@ -240,17 +190,8 @@ impl Decoder for IQ3_S {
     }
 
     #[inline(always)]
-    fn planes<S: Simd>(s: S, span: &[u8]) -> [S::Ints; 2] {
-        look_up_planes(s, &IQ3_S_PLANES, span, NinthBits::Packed(Blocks { s, span }.read(66)))
-    }
-
-    #[inline(always)]
     fn codes<S: Simd>(c: Codes<'_, S>) -> S::Ints {
-        let magnitudes = match c.planes {
-            Some(planes) => c.unpack(planes, &IQ3_S_PLANES, 1),
-            None => c.look_up(&books::IQ3_S, Rows::Worked),
-        };
-        c.signed(magnitudes, IQ3_S_PEAK)
+        c.signed(c.look_up(&books::IQ3_S, Rows::Worked), IQ3_S_PEAK)
     }
 }
 
@@ -268,17 +209,24 @@ static IQ1_EIGHTHS: [[i8; 8]; 2048] = {
     book
 };
 
+impl IQ1_M {
+    /// The F16 that all scales share, which lies in the top nibbles of their four words.
+    #[inline(always)]
+    pub(super) fn unit(span: &[u8]) -> u16 {
+        let c: [u16; 4] = bytemuck::pod_read_unaligned(&span[48..56]);
+        c[0] >> 12 | (c[1] >> 12) << 4 | (c[2] >> 12) << 8 | (c[3] >> 12) << 12
+    }
+}
+
 impl Decoder for IQ1_M {
     const FORMAT: Format = Format::IQ1_M;
-    const BOOK: Book = Book::Rows;
     const MAX_CODE: usize = 18;
     const MAGNITUDES: &[u8] = &[1, 7, 9];
     const HALF_SCALES: bool = true;
 
     #[inline(always)]
     fn scales<S: Simd>(b: Blocks<'_, S>, half: usize) -> Scales<S> {
-        let c: [u16; 4] = b.read(48);
-        let d = c[0] >> 12 | (c[1] >> 12) << 4 | (c[2] >> 12) << 8 | (c[3] >> 12) << 12;
+        let d = IQ1_M::unit(b.span);
         let scale = b.bits(48, |block| 16 * (block / 2) + 6 * (block % 2) + 3 * half, 3);
         b.centred(b.affine(b.s.halves(|_| d), scale, 0.25, 0.125), 9)
     }

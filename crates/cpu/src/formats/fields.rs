@@ -3,7 +3,7 @@
 use bytemuck::pod_read_unaligned;
 
 use super::Scales;
-use crate::simd::{Planes, Simd, fetch, unroll};
+use crate::simd::{Simd, fetch, unroll};
 
 const EACH_BYTE: u32 = 0x0101_0101;
 
@@ -42,16 +42,14 @@ pub struct BookRows<'a> {
     count: usize,
     width: usize,
     flags: [u8; 32],
-    /// Not if the book is read as planes.
-    needs_rows: bool,
     /// `memory` has them already, from an earlier pass over the same span.
     is_repeat: bool,
 }
 
 impl<'a> BookRows<'a> {
     #[inline(always)]
-    pub fn new(memory: &'a mut WorkedRows, needs_rows: bool, is_repeat: bool) -> Self {
-        BookRows { memory, held: [[0; _]; _], count: 0, width: 0, flags: [0; _], needs_rows, is_repeat }
+    pub fn new(memory: &'a mut WorkedRows, is_repeat: bool) -> Self {
+        BookRows { memory, held: [[0; _]; _], count: 0, width: 0, flags: [0; _], is_repeat }
     }
 
     /// `S` has eight lanes.
@@ -81,7 +79,7 @@ impl<'a> BookRows<'a> {
     #[inline(always)]
     pub fn set<S: Simd>(&mut self, s: S, count: usize, width: usize, eight: impl Fn(usize) -> S::Ints) {
         unroll!(EIGHTH in [0, 1, 2, 3, 4, 5, 6, 7] {
-            if self.needs_rows && 8 * EIGHTH < count {
+            if 8 * EIGHTH < count {
                 let rows = s.and(eight(EIGHTH), s.splat_int((1 << width) - 1));
                 if !self.is_repeat {
                     s.store_ints(rows, bytemuck::cast_slice_mut(&mut self.memory.rows[8 * EIGHTH..]));
@@ -177,8 +175,6 @@ pub struct Codes<'a, S: Simd> {
     pub s: S,
     pub span: &'a [u8],
     pub book_rows: &'a BookRows<'a>,
-    /// What `Decoder::planes` gave, where the book is read that way.
-    pub planes: Option<[S::Ints; 2]>,
     pub first_block: usize,
     pub half: usize,
 }
@@ -260,31 +256,6 @@ impl<S: Simd> Codes<'_, S> {
     #[inline(always)]
     pub fn own_bits(self) -> S::Ints {
         self.each_lane(|_, lane| 0x0804_0201 << (4 * (lane % 2)))
-    }
-
-    /// `look_up` from the span's planes. A block's rows were looked up in its eight bytes, `step` bytes apart.
-    #[inline(always)]
-    pub fn unpack<const VALUES: usize, const ROWS: usize>(
-        self,
-        planes: [S::Ints; 2],
-        book: &Planes<VALUES, ROWS>,
-        step: usize,
-    ) -> S::Ints {
-        // A half's rows lie in one lane of each plane. Both pairs of lanes in its quad get these two.
-        let (first, field_bits) = (step * self.half * 16 / VALUES, Planes::<VALUES, ROWS>::FIELD_BITS);
-        let lanes = self.each_lane(|block, lane| S::LANES * (lane % 2) + 2 * block + first / 4);
-        let starts = self.each_lane(
-            #[inline(always)]
-            |_, lane| {
-                let mut starts = 0;
-                unroll!(BYTE in [0, 1, 2, 3] {
-                    let (row, bit) = ((4 * lane + BYTE) / VALUES, (4 * lane + BYTE) % VALUES * field_bits);
-                    starts |= (32 * (bit / 8) + 8 * (first % 4 + step * row) + bit % 8) << (8 * BYTE);
-                });
-                starts
-            },
-        );
-        self.s.unpack_planes(planes, lanes, starts, &book.levels)
     }
 
     /// `VALUES` values from the book for each of the half's rows.

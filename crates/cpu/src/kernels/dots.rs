@@ -71,16 +71,16 @@ pub fn dot<S: Simd, D: Decoder>(s: S, weights: &impl Decoded<S>, x: &Span) -> S:
 }
 
 /// A product's rows as streams.
-struct Streams<'a, const COUNT: usize> {
+pub struct Streams<'a, const COUNT: usize> {
     data: &'a [u8],
     row_bytes: usize,
     /// Rows in all, and in each stream but the last.
     rows: usize,
-    run: usize,
+    pub run: usize,
 }
 
 impl<'a, const COUNT: usize> Streams<'a, COUNT> {
-    fn start(Product { weights, first_row, out, .. }: Product<'a>, ahead: usize) -> Self {
+    pub fn start(Product { weights, first_row, out, .. }: Product<'a>, ahead: usize) -> Self {
         let (row_bytes, run) = (weights.row_bytes(), out.width().div_ceil(COUNT));
         let data = weights.bytes_of(first_row..weights.rows);
         for line in (0..ahead.min(run * row_bytes)).step_by(CACHE_LINE) {
@@ -95,9 +95,25 @@ impl<'a, const COUNT: usize> Streams<'a, COUNT> {
         if (COUNT - 1) * self.run + row < self.rows { COUNT } else { (self.rows - row).div_ceil(self.run) }
     }
 
+    /// Each stream's row of this number. One that has none gets the last of all.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    pub fn rows_at(&self, row: usize) -> [&'a [u8]; COUNT] {
+        std::array::from_fn(|stream| {
+            &self.data[(stream * self.run + row).min(self.rows - 1) * self.row_bytes..][..self.row_bytes]
+        })
+    }
+
+    /// What a stream has from this row on.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    pub fn bytes_from(&self, row: usize) -> usize {
+        (self.run - row) * self.row_bytes
+    }
+
     /// `row` is that of the first of the four streams.
     #[inline(always)]
-    fn store(&self, row: usize, totals: [f32; STREAMS], out: &mut [f32]) {
+    pub fn store(&self, row: usize, totals: [f32; STREAMS], out: &mut [f32]) {
         for (stream, total) in totals.into_iter().enumerate() {
             if let Some(out) = out.get_mut(stream * self.run + row) {
                 *out = total;

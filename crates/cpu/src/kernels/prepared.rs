@@ -2,7 +2,7 @@
 //! same bits.
 //!
 //! A span is whole cache lines: its codes, laid out like those of inputs, and then its scales. Codes of at most 16 levels
-//! that a shift tells apart, as those of all books are, take a nibble each. The first halves' are the low ones.
+//! that a shift tells apart, as those of all books are, take a nibble each. The first halves' are the low ones. `Nibbles` take as many lines.
 
 use std::marker::PhantomData;
 
@@ -15,6 +15,8 @@ use super::{Inputs, Weights, spans_in};
 use crate::formats::{Decoder, Scales, with_decoder};
 use crate::memory::Grid;
 use crate::simd::{CACHE_LINE, Level, Simd, dispatch, prefetch_bytes, unroll};
+#[cfg(target_arch = "x86_64")]
+use {super::nibbles, crate::formats::nibbles::with_nibbles};
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
@@ -53,6 +55,10 @@ pub fn row_lines(format: Format, cols: usize) -> Option<usize> {
 /// Fills `out` with rows from `first_row` on, and fetches the bytes that follow them.
 pub fn prepare(level: Level, weights: Weights, first_row: usize, out: &mut [Line]) {
     let data = weights.bytes_of(first_row..weights.rows);
+    #[cfg(target_arch = "x86_64")]
+    if let Some(v) = level.vbmi() {
+        with_nibbles!(weights.format, D => return nibbles::prepare::<D>(v, data, out), ());
+    }
     with_decoder!(weights.format, D => dispatch!(level, s => for_format::<_, D>(s, #[inline(always)] |s| {
         let (mut scratch, row_bytes) = (Scratch::new(), D::FORMAT.row_bytes(weights.cols));
         let scratch = std::hint::black_box(&mut scratch);
@@ -127,8 +133,20 @@ impl<S: Simd, D: Decoder> Decoded<S> for Prepared<'_, S, D> {
 ///
 /// # Safety
 /// Nobody writes the inputs or uses `out` during the call.
-pub unsafe fn multiply(level: Level, weights: Weights, rows: &[Line], inputs: Inputs, out: Grid<f32>) {
+pub unsafe fn multiply(
+    level: Level,
+    weights: Weights,
+    rows: &[Line],
+    inputs: Inputs,
+    out: Grid<f32>,
+    unpacked: &mut [u8],
+) {
     let spans = spans_in(weights.cols);
+    #[cfg(target_arch = "x86_64")]
+    if let Some(v) = level.vbmi() {
+        // SAFETY: passed on from the caller.
+        with_nibbles!(weights.format, D => return unsafe { nibbles::multiply_prepared::<D>(v, spans, rows, inputs, out, unpacked) }, ());
+    }
     with_decoder!(weights.format, D => dispatch!(level, s => for input in 0..inputs.len() {
         // SAFETY: the input has so many spans, and the caller rules out races.
         let (x, out) = unsafe { (std::slice::from_raw_parts(inputs.spans(input, spans), spans), out.write(input)) };

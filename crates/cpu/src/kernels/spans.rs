@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use crate::formats::{Blocks, Book, BookRows, Codes, Decoder, MAX_SPAN_BYTES, Scales, WorkedRows};
+use crate::formats::{Blocks, BookRows, Codes, Decoder, MAX_SPAN_BYTES, Scales, WorkedRows};
 use crate::simd::{Level, Simd, dispatch, unroll};
 
 /// A span of weights whose codes are worked out a group at a time, so that few are in registers at once.
@@ -18,7 +18,6 @@ struct Decoding<'a, S: Simd, D> {
     s: S,
     span: &'a [u8],
     book_rows: BookRows<'a>,
-    planes: Option<[S::Ints; 2]>,
     decoder: PhantomData<D>,
 }
 
@@ -32,8 +31,8 @@ impl<S: Simd, D: Decoder> Decoded<S> for Decoding<'_, S, D> {
 
     #[inline(always)]
     fn codes<const GROUP: usize>(&self) -> [S::Ints; 2] {
-        let Decoding { s, span, ref book_rows, planes, .. } = *self;
-        let half = Codes { s, span, book_rows, planes, first_block: GROUP * S::QUADS, half: 0 };
+        let Decoding { s, span, ref book_rows, .. } = *self;
+        let half = Codes { s, span, book_rows, first_block: GROUP * S::QUADS, half: 0 };
         [D::codes(half), D::codes(Codes { half: 1, ..half })]
     }
 }
@@ -116,10 +115,9 @@ pub unsafe fn decode<'a, S: Simd, D: Decoder>(
     } else {
         &data[at..at + D::SPAN_BYTES]
     };
-    let planes = if matches!(D::BOOK, Book::Planes) && s.has_permutes() { Some(D::planes(s, span)) } else { None };
-    let mut book_rows = BookRows::new(&mut scratch.book_rows, planes.is_none(), is_repeat);
+    let mut book_rows = BookRows::new(&mut scratch.book_rows, is_repeat);
     D::book_rows(Blocks { s: s.octet(), span }, &mut book_rows);
-    Decoding { s, span, book_rows, planes, decoder: PhantomData::<D> }
+    Decoding { s, span, book_rows, decoder: PhantomData::<D> }
 }
 
 /// Calls `work` with `s`, compiled once for each way in which `s` may read the format's code book.
@@ -128,7 +126,7 @@ pub fn for_format<S: Simd, D: Decoder>(s: S, work: impl FnOnce(S)) {
     if const { !D::HAS_BOOK } {
         work(s);
     } else {
-        s.with_fixed_look_ups(const { matches!(D::BOOK, Book::Planes) }, work);
+        s.with_fixed_look_ups(work);
     }
 }
 

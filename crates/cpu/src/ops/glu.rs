@@ -54,7 +54,8 @@ impl Products<'_> {
     unsafe fn run(self, product: Product, helper: Option<usize>, unpacked: &mut [u8]) {
         // SAFETY: passed on from the caller.
         unsafe {
-            let done = self.warming.zip(helper).map_or(0, |(warming, helper)| warming.multiply(helper, product));
+            let done =
+                self.warming.zip(helper).map_or(0, |(warming, helper)| warming.multiply(helper, product, unpacked));
             let (first_row, out) = (product.first_row + done, product.out.columns(done, product.out.width() - done));
             Product { first_row, out, ..product }.run(self.level, self.regime, unpacked);
         }

@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::{bytes_of, must_cast, pod_read_unaligned};
 
-use super::{NinthBits, Simd, fetch, permutes, unroll};
+use super::{Simd, Vbmi, fetch, unroll};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Avx2<const VNNI: bool = false>(());
@@ -14,8 +14,8 @@ pub struct Avx2<const VNNI: bool = false>(());
 pub struct Avx512 {
     narrow: Avx2,
     gathers: bool,
-    /// Only where the processor has VBMI.
-    permutes: bool,
+    /// Only where it is present.
+    vbmi: bool,
 }
 
 impl<const VNNI: bool> Avx2<VNNI> {
@@ -37,17 +37,22 @@ impl Avx512 {
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
             && is_x86_feature_detected!("avx512vnni");
-        let permutes = is_x86_feature_detected!("avx512vbmi");
-        Avx2::detect().filter(|_| present).map(|narrow| Avx512 { narrow, gathers: false, permutes })
+        Avx2::detect().filter(|_| present).map(|narrow| Avx512 { narrow, gathers: false, vbmi: Vbmi::is_present() })
     }
 
     /// Loads, gathers, and the fastest.
     #[cfg(test)]
     pub fn ways(self) -> [Avx512; 3] {
-        let plain = Avx512 { permutes: false, ..self };
+        let plain = Avx512 { vbmi: false, ..self };
         [plain.with_gathers(false), plain.with_gathers(true), self]
     }
 
+    pub fn vbmi(self) -> Option<Vbmi> {
+        // SAFETY: the flag says that it is present.
+        self.vbmi.then(|| unsafe { Vbmi::new(self) })
+    }
+
+    #[inline(always)]
     pub fn with_gathers(self, gathers: bool) -> Avx512 {
         Avx512 { gathers, ..self }
     }
@@ -293,33 +298,8 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    fn has_permutes(self) -> bool {
-        self.permutes
-    }
-
-    #[inline(always)]
-    fn with_fixed_look_ups(self, has_planes: bool, work: impl FnOnce(Self)) {
-        if has_planes && self.permutes {
-            work(Avx512 { gathers: false, permutes: true, ..self });
-        } else if self.gathers {
-            work(Avx512 { gathers: true, permutes: false, ..self });
-        } else {
-            work(Avx512 { gathers: false, permutes: false, ..self });
-        }
-    }
-
-    #[inline(always)]
-    fn look_up_plane(self, plane: &[u8], rows: __m512i, ninth_bits: NinthBits) -> __m512i {
-        assert!(self.permutes);
-        // SAFETY: `permutes` is set only where the processor has VBMI.
-        unsafe { permutes::look_up_plane(self, plane, rows, ninth_bits) }
-    }
-
-    #[inline(always)]
-    fn unpack_planes(self, planes: [__m512i; 2], lanes: __m512i, starts: __m512i, levels: &[u8; 64]) -> __m512i {
-        assert!(self.permutes);
-        // SAFETY: as above.
-        unsafe { permutes::unpack_planes(planes, lanes, starts, must_cast(*levels)) }
+    fn with_fixed_look_ups(self, work: impl FnOnce(Self)) {
+        if self.gathers { work(self.with_gathers(true)) } else { work(self.with_gathers(false)) }
     }
 
     #[inline(always)]
