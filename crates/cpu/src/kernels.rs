@@ -110,7 +110,8 @@ impl Product<'_> {
         if let Some(v) = level.vbmi() {
             // SAFETY: the shapes were checked above, and the caller rules out races.
             with_nibbles!(weights.format, Format => return unsafe {
-                if regime.is_tiled(weights.format, inputs.len()) {
+                // Each further input costs these dot products hardly more than it does a tile.
+                if inputs.len() > DECODE_ROWS {
                     tiles::multiply(level, Stager { stage: nibbles::stage::<Format>, ..Stager::of::<Format>() }, self, unpacked)
                 } else {
                     nibbles::multiply::<Format>(v, self, unpacked)

@@ -58,7 +58,7 @@ fn measure_in(workers: &Workers, cores: f64, pool: &mut [u8]) -> Result<(f64, Co
     let (one_row, many_rows) = (plain.gmacs(workers, 1)?, plain.gmacs(workers, PROMPT_ROWS)?);
     let stream_gbs = one_row * expert_bytes as f64 / WEIGHTS as f64;
     let further_rows = (PROMPT_ROWS - 1) as f64 / (PROMPT_ROWS as f64 / many_rows - 1.0 / one_row.max(many_rows / 8.0));
-    // Flash-Next's packs mix these two evenly, and only the second fits a processor's byte permutes.
+    // Flash-Next's packs mix these two evenly, and their books differ in size.
     let mut lookup_time = 0.0;
     for format in [Format::IQ2_S, Format::IQ3_XXS] {
         lookup_time += 0.5 / Layer::fill(format, pool).gmacs(workers, 1)?;

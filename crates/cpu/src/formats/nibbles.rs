@@ -140,12 +140,12 @@ impl<const ROWS: usize> Planes<ROWS> {
     #[inline(always)]
     fn look_up(&self, v: Vbmi, low: __m512i, [ninth, tenth, eleventh]: [u64; 3]) -> [__m512i; 2] {
         let masks = [v.top_bits(v.wide().add_bytes(low, low)), v.top_bits(low), ninth, tenth, eleventh];
-        let mut both = [low; 2];
+        let (planes, mut both) = (if ROWS > 256 { v.in_place(&self.0) } else { &self.0 }, [low; 2]);
         unroll!(PLANE in [0, 1] {
             let mut found = [low; 8];
             unroll!(PART in [0, 1, 2, 3, 4, 5, 6, 7] {
                 if const { 256 * PART < ROWS } {
-                    found[PART] = among_256(v, &self.0[PLANE][256 * PART..], low, [masks[0], masks[1]]);
+                    found[PART] = among_256(v, &planes[PLANE][256 * PART..], low, [masks[0], masks[1]]);
                     unroll!(BIT in [0, 1, 2] {
                         if const { (PART + 1).is_multiple_of(2 << BIT) } {
                             found[PART] = v.blend(masks[2 + BIT], found[PART.saturating_sub(1 << BIT)], found[PART]);

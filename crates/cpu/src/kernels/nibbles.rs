@@ -90,24 +90,25 @@ unsafe fn in_streams<D: HasNibbles, const MOST_INPUTS: usize>(v: Vbmi, product: 
     let x = unsafe { turn_all::<D>(v, inputs, spans, room) };
     let mut sums = [[s.zero(); STREAMS]; MOST_INPUTS];
     for row in 0..streams.run {
-        let (rows, mut ahead_of_end) = (streams.rows_at(row), streams.bytes_from(row));
+        let (rows, left) = (streams.rows_at(row), streams.bytes_from(row));
+        assert!(rows[0].len() == spans * D::SPAN_BYTES && x.len() == count * spans);
         for span in 0..spans {
             let at = span * D::SPAN_BYTES;
+            if at + AHEAD_BYTES < left {
+                unroll!(STREAM in [0, 1, 2, 3] { prefetch_bytes(rows[STREAM].as_ptr().wrapping_add(at + AHEAD_BYTES), D::SPAN_BYTES) });
+            }
             unroll!(FIRST in [0, 2] {
-                let pair = [&rows[FIRST][at..], &rows[FIRST + 1][at..]];
-                if ahead_of_end > AHEAD_BYTES {
-                    prefetch_bytes(pair[0].as_ptr().wrapping_add(AHEAD_BYTES), D::SPAN_BYTES);
-                    prefetch_bytes(pair[1].as_ptr().wrapping_add(AHEAD_BYTES), D::SPAN_BYTES);
-                }
+                // SAFETY: all rows are as long as the first, which has this span.
+                let pair = unsafe { [rows[FIRST].get_unchecked(at..at + D::SPAN_BYTES), rows[FIRST + 1].get_unchecked(at..at + D::SPAN_BYTES)] };
                 let [first, second] = Nibbles::of::<D>(v, pair);
                 let codes = [first.codes::<D>(v), second.codes::<D>(v)];
                 for (input, sums) in sums[..count].iter_mut().enumerate() {
-                    let x = &x[input * spans + span];
+                    // SAFETY: each input has so many spans.
+                    let x = unsafe { x.get_unchecked(input * spans + span) };
                     sums[FIRST] = add_dot(v, sums[FIRST], &codes[0], first.scales, x);
                     sums[FIRST + 1] = add_dot(v, sums[FIRST + 1], &codes[1], second.scales, x);
                 }
             });
-            ahead_of_end -= D::SPAN_BYTES;
         }
         for (input, sums) in sums[..count].iter_mut().enumerate() {
             // SAFETY: the caller owns `out`.
