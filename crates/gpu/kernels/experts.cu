@@ -100,32 +100,41 @@ extern "C" __global__ void __launch_bounds__(256) choose(const ChooseParameters 
     __shared__ Vacancies vacancies;
     __shared__ Promises promises;
     __shared__ u8 link_share[DECODE_USES + 1];
-    const u32 use = threadIdx.x, uses = p.rows * USED;
-    const Vacancy own_vacancy = Vacancies::own(p.vacancies);
-    const Promise own_promise = Promises::own(p.board);
-    for (u32 e = use; e < EXPERTS; e += 256) table[e] = __ldcg(p.table + e), rows_of[e] = 0;
-    for (u32 i = use; i <= uses; i += 256) link_share[i] = p.link_share[i];
+    const u32 use = threadIdx.x, uses = p.rows * USED, lane = use % 32;
     const bool screens = p.screen_role != SCREEN_NONE;
-    const Screen screen = screens ? *p.screen : Screen{};
-    // Each warp has all rows' counts. The layer before has chosen long ago.
-    const u32 lane = use % 32;
-    RowMisses so_far = p.screen_role == SCREEN_GOES_ON && lane < p.rows ? load_misses(p.handshake->rows + lane) : RowMisses{};
-    if (screens && p.next_board) {
-        for (u32 e = use; e < EXPERTS; e += 256) next_rows_of[e] = __ldcg(p.next_table + e) & IN_RAM ? 0 : IS_HELD;
+    constexpr int ROUNDS = (EXPERTS + 255) / 256;
+    auto is_expert = [&](int round) { return 256 * (round + 1) <= EXPERTS || 256 * round + use < EXPERTS; };
+#pragma unroll
+    for (int round = 0; round < ROUNDS; round++) {
+        if (is_expert(round)) rows_of[256 * round + use] = next_rows_of[256 * round + use] = 0;
     }
-    u32 dropped = dropped_rows(screen, so_far);
     if (use < 16) row_misses[use] = 0;
     if (use == 0) core_rows = 0;
     __syncthreads();
+
+    // All loads start here, and none is awaited before the experts are picked. Those over the link are left to the last
+    // warp, which seldom picks.
+    u64 entries[ROUNDS], next_entries[ROUNDS];
+#pragma unroll
+    for (int round = 0; round < ROUNDS; round++) {
+        entries[round] = is_expert(round) ? __ldcg(p.table + 256 * round + use) : 0;
+        next_entries[round] = is_expert(round) && screens && p.next_board ? __ldcg(p.next_table + 256 * round + use) : IN_RAM;
+    }
+    const u8 own_share = use < uses ? p.link_share[use + 1] : 0;
+    const Screen screen = screens ? *p.screen : Screen{};
+    // Each warp has all rows' counts. The layer before has chosen long ago.
+    RowMisses so_far = p.screen_role == SCREEN_GOES_ON && lane < p.rows ? load_misses(p.handshake->rows + lane) : RowMisses{};
+    const Vacancy own_vacancy = Vacancies::own(p.vacancies);
+    const Promise own_promise = Promises::own(p.board);
     await_earlier_kernels();
+    const u32 landed = Promises::last_landed(p.board, p.landed);
 
     for (u32 item = use / 32; item < (p.next_board ? 2 : 1) * p.rows; item += 8) {
         const bool is_guess = item >= p.rows;
         const u32 row = is_guess ? item - p.rows : item;
-        if (dropped >> row & 1) continue;
         const u32 count = is_guess ? GUESSED : USED;
         const Pick pick = pick_experts((is_guess ? p.next_logits : p.logits) + row * p.logits_stride, count);
-        if (pick.rank >= count) continue;
+        if ((dropped_rows(screen, so_far) >> row & 1) || pick.rank >= count) continue;
         const u32 picked = row * count + pick.rank;
         if (is_guess) {
             *(volatile u32*)&p.next_board->guesses[picked] = 1 + pick.expert;
@@ -135,6 +144,14 @@ extern "C" __global__ void __launch_bounds__(256) choose(const ChooseParameters 
         p.chosen[picked] = chosen[picked] = pick.expert, p.weights[picked] = pick.weight;
         atomicOr(&rows_of[pick.expert], 1u << row);
     }
+#pragma unroll
+    for (int round = 0; round < ROUNDS; round++) {
+        if (is_expert(round)) table[256 * round + use] = entries[round];
+        if (!(next_entries[round] & IN_RAM)) atomicOr(&next_rows_of[256 * round + use], IS_HELD);
+    }
+    if (use < uses) link_share[use + 1] = own_share;
+    if (use == 0) link_share[0] = 0;
+    u32 dropped = dropped_rows(screen, so_far);
     __syncthreads();
 
     const u32 earlier_rows = (1u << min(use / USED, 16u)) - 1;
@@ -167,8 +184,7 @@ extern "C" __global__ void __launch_bounds__(256) choose(const ChooseParameters 
     if (misses) {
         vacancies.list(own_vacancy, rows_of);
         if (p.board) {
-            if (use < LANDING_PLACES) promises.words[use] = own_promise;
-            awaits_copies = __syncthreads_count(use == 0 && own_promise && !has_landed(own_promise, p.landed));
+            awaits_copies = promises.list(own_promise, landed);
             if (active && (entry & IN_RAM)) promised_place = promises.place_of(expert);
         }
         // Promised experts are counted in the high half, and other pinned ones in the low one.
@@ -217,7 +233,7 @@ extern "C" __global__ void __launch_bounds__(256) choose(const ChooseParameters 
     else if (use == 0) p.handshake->awaited = 0;
     if (!own_job) return;
 
-    const bool is_here = promised_place < LANDING_PLACES && promises.await(promised_place, p.landed);
+    const bool is_here = promised_place < LANDING_PLACES && (!awaits_copies || promises.await(promised_place, p.landed));
     own_job->address = is_here ? p.landing + (u64)promised_place * p.place_bytes : entry & ~IN_RAM;
     own_job->is_in_ram = !is_here && (entry & IN_RAM);
     if (leads && promised_place < LANDING_PLACES) atomicAdd(is_here ? &p.handshake->arrived : &p.handshake->overdue, 1u);

@@ -27,9 +27,17 @@ DEVICE u32 board_report(bool awaits_copies, bool has_cores, u32 over_link, u32 d
 struct Promises {
     Promise words[LANDING_PLACES];
 
-    // Reading crosses the link, so it starts early.
-    static DEVICE Promise own(const Board* board) {
-        return board && threadIdx.x < LANDING_PLACES ? *(const volatile Promise*)(board->promises + threadIdx.x) : 0;
+    // The last threads of 256 have one each.
+    static DEVICE u32 own_place() { return threadIdx.x - (256 - LANDING_PLACES); }
+    static DEVICE bool has_own(const Board* board) { return board && own_place() < LANDING_PLACES; }
+
+    static DEVICE Promise own(const Board* board) { return has_own(board) ? *(const volatile Promise*)(board->promises + own_place()) : 0; }
+    static DEVICE u32 last_landed(const Board* board, const u32* number) { return has_own(board) ? *(const volatile u32*)number : 0; }
+
+    // Says whether any had not landed. The whole block calls this, and meets at a barrier in it.
+    DEVICE bool list(Promise own, u32 landed) {
+        if (own_place() < LANDING_PLACES) words[own_place()] = own;
+        return __syncthreads_count(own && own >> 32 != landed);
     }
 
     // LANDING_PLACES if the expert is not promised.

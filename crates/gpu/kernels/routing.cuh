@@ -33,8 +33,18 @@ struct Keys {
 
     DEVICE Keys(const float* logits) {
         const u32 first = threadIdx.x % 32 * EACH;
+        auto key = [](float logit) { return max(float_order(logit), NONE + 1); };
+        if constexpr (EXPERTS % 128 == 0) {
 #pragma unroll
-        for (int i = 0; i < EACH; i++) at[i] = first + i < EXPERTS ? max(float_order(logits[first + i]), NONE + 1) : NONE;
+            for (int i = 0; i < EACH; i += 4) {
+                const Floats4 four = *(const Floats4*)(logits + first + i);
+#pragma unroll
+                for (int j = 0; j < 4; j++) at[i + j] = key(four.at[j]);
+            }
+        } else {
+#pragma unroll
+            for (int i = 0; i < EACH; i++) at[i] = first + i < EXPERTS ? key(logits[first + i]) : NONE;
+        }
     }
 
     DEVICE u32 best() const {
@@ -89,16 +99,17 @@ struct Vacancies {
     Vacancy usable[VACANCIES];
     u32 places[VACANCIES], count;
 
-    // Reading crosses the link, so it starts early.
-    static DEVICE Vacancy own(const Vacancy* offered) { return offered && threadIdx.x < VACANCIES ? offered[threadIdx.x] : Vacancy{}; }
+    // The first lanes of the last warp have one each.
+    static DEVICE u32 own_place() { return threadIdx.x - (256 - 32); }
+    static DEVICE Vacancy own(const Vacancy* offered) { return offered && own_place() < VACANCIES ? offered[own_place()] : Vacancy{}; }
 
     // `wanted` is not 0 for an expert that must stay. A barrier follows.
     DEVICE void list(const Vacancy& own, const u32 (&wanted)[EXPERTS]) {
-        if (threadIdx.x >= 32) return;
+        if (own_place() >= 32) return;
         const bool is_usable = own.address && !own.taken_by && !(own.evicted && wanted[own.evicted - 1]);
-        const u32 all = __ballot_sync(ALL_LANES, is_usable), rank = __popc(all & ((1u << threadIdx.x) - 1));
-        if (is_usable) usable[rank] = own, places[rank] = threadIdx.x;
-        if (threadIdx.x == 0) count = __popc(all);
+        const u32 all = __ballot_sync(ALL_LANES, is_usable), rank = __popc(all & ((1u << own_place()) - 1));
+        if (is_usable) usable[rank] = own, places[rank] = own_place();
+        if (own_place() == 0) count = __popc(all);
     }
 
     // Gives number `order`, which is below `count`, to an expert, and returns its address.
