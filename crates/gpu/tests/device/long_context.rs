@@ -48,17 +48,17 @@ fn answers_hold_wherever_the_pages_lie() {
     }
 }
 
-/// Two sparse layers that keep some tiles and a part of one, and have experts.
-fn sparse_with_experts() -> Model {
+/// Sparse layers that keep some tiles and a part of one, and have experts.
+fn sparse_with_experts(layers: usize) -> Model {
     let indexer = Some(IndexerShape { heads: 2, head_size: 64, blocks_kept: 43 });
     let attention = AttentionShape { indexer, ..Shape::SMALL_DENSE.attention };
-    let shape = Shape { layers: 2, width: 64, vocabulary: 64, attention, ..Shape::SMALL_MOE };
+    let shape = Shape { layers, width: 64, vocabulary: 64, attention, ..Shape::SMALL_MOE };
     shape.build(Formats::all(Format::F16), 1)
 }
 
 #[test]
 fn the_cores_attend_to_their_share_of_the_blocks_in_ram_but_only_beside_misses() {
-    let model = sparse_with_experts();
+    let model = sparse_with_experts(2);
     let core_keys = |arch, kv, cached, link_fraction| {
         let schedule = Schedule::new(model.vocabulary()).with_kv(kv).step(&[(0, 20)]).at_depth(730);
         let answers = Answers::compute(&model, schedule.verify(&[(0, 3, 2)]).decode(0, 1)).unwrap();
@@ -97,8 +97,8 @@ fn a_block_crosses_the_link_once_until_a_page_leaves_the_card() {
 /// With few pages the cache has fewer slots than a step wants, and with more it has room for several steps.
 #[test]
 fn answers_hold_when_blocks_are_found_replaced_or_left_in_ram() {
-    let model = sparse_with_experts();
-    let schedule = Schedule::new(model.vocabulary()).step(&[(0, 20)]).at_depth(760).verify(&[(0, 5, 2)]).decode(0, 12);
+    let model = sparse_with_experts(6);
+    let schedule = Schedule::new(model.vocabulary()).step(&[(0, 20)]).at_depth(760).verify(&[(0, 5, 2)]).decode(0, 4);
     let answers = Answers::compute(&model, schedule).unwrap();
     let found = [0, 20].map(|more| {
         let capacity = Capacity { pages: answers.capacity().pages + more, ..answers.capacity() };
@@ -135,7 +135,7 @@ impl Cores for Late {
 
 #[test]
 fn cores_that_attend_too_late_void_one_step() {
-    let (model, rig) = (sparse_with_experts(), rig(86));
+    let (model, rig) = (sparse_with_experts(2), rig(86));
     let schedule = Schedule::new(model.vocabulary()).step(&[(0, 20)]).at_depth(260);
     let answers = Answers::compute(&model, schedule).unwrap();
     let options = Options { most_cached_experts: Some(2), link_fraction: Some(0.0), ..resident(PAGE_TOKENS) };
