@@ -141,6 +141,12 @@ pub trait Device: Send {
 
     fn copy_state(&mut self, from: StateId, to: StateId) -> Result<()>;
 
+    /// Before the first step: offers RAM for so many of the states that are saved to and copied but never run. A card
+    /// takes it if experts can use their room. Returns the bytes taken.
+    fn shelve_states(&mut self, _states: usize) -> usize {
+        0
+    }
+
     fn copy_page(&mut self, from: PageId, to: PageId) -> Result<()>;
 
     fn storage(&self) -> Storage;

@@ -45,14 +45,16 @@ impl Engine {
     ///
     /// # Panics
     /// If `settings.span` is 0, or `settings.parallel` is not from 1 to `DECODE_ROWS`.
-    pub fn start(pipeline: Pipeline, settings: Settings, options: &Options) -> std::io::Result<Engine> {
+    pub fn start(mut pipeline: Pipeline, settings: Settings, options: &Options) -> std::io::Result<Engine> {
         assert!(settings.span > 0 && (1..=DECODE_ROWS).contains(&settings.parallel));
         let limits =
             Limits { context: settings.context, vocabulary: pipeline.vocabulary(), parallel: settings.parallel };
         let shared = Arc::new(Shared::default());
         shared.publish(pipeline.counters());
         shared.watch.refresh(&pipeline);
-        let archive = Archive::open(&pipeline, &settings, options)?;
+        // A shelved state is of use only beside its pages, so the archive is left most of the RAM.
+        let shelved = pipeline.shelve_states(settings.saved_states(), options.cache_bytes / 2);
+        let archive = Archive::open(&pipeline, &settings, options, options.cache_bytes - shelved)?;
         let (watchdog, (alive, ended)) = (Arc::new(Watchdog::new(&pipeline)), channel());
         let (watching, watched) = (watchdog.clone(), watchdog.clone());
         thread::Builder::new().name("watchdog".to_owned()).spawn(move || watching.watch(&ended))?;

@@ -10,7 +10,7 @@ pub struct Options {
     /// Whether the first stages run a lone reply's next token while the others run this one. `None` leaves it to
     /// measured speeds.
     pub pipeline_windows: Option<bool>,
-    /// The most RAM for conversations that have left the devices.
+    /// The most RAM for conversations that have left the devices, and for the states that those shelve.
     pub cache_bytes: usize,
     /// Where the conversations in RAM are written too.
     pub folder: Option<Folder>,

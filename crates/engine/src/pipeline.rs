@@ -151,6 +151,13 @@ impl Pipeline {
         self.devices.iter_mut().try_for_each(|device| device.copy_state(from, to))
     }
 
+    /// Lets each stage shelve up to so many `states`, within `bytes` for all. Returns the bytes that they take.
+    pub(crate) fn shelve_states(&mut self, states: usize, bytes: usize) -> usize {
+        let each: usize = self.storage.iter().map(|storage| storage.state_bytes).sum();
+        let states = states.min(bytes.checked_div(each).unwrap_or(0));
+        self.devices.iter_mut().map(|device| device.shelve_states(states)).sum()
+    }
+
     pub fn copy_page(&mut self, from: PageId, to: PageId) -> Result<()> {
         self.devices.iter_mut().try_for_each(|device| device.copy_page(from, to))
     }

@@ -11,7 +11,11 @@ impl Places {
     }
 
     pub fn take(&mut self) -> Option<u32> {
-        let place = self.holders.iter().position(|&holders| holders == 0)?;
+        self.take_from(0)
+    }
+
+    pub fn take_from(&mut self, first: usize) -> Option<u32> {
+        let place = first + self.holders[first..].iter().position(|&holders| holders == 0)?;
         self.holders[place] = 1;
         Some(place as u32)
     }

@@ -2,6 +2,8 @@
 //!
 //! Full pages are shared freely. A partly filled page is written only by the sequence that started it: whoever else
 //! continues from the middle of a shared page gets a copy. A prefix that has to leave goes to the archive.
+//!
+//! Sequences run in the first states, and are saved to the others. Those never run, so a device may shelve them.
 
 use std::time::Duration;
 
@@ -33,6 +35,7 @@ struct Prefix {
 pub(crate) struct Prefixes {
     pages: Places,
     states: Places,
+    running_states: usize,
     /// Least recently used first.
     saved: Vec<Prefix>,
     most_saved: usize,
@@ -47,6 +50,7 @@ impl Prefixes {
         Self {
             pages: Places::new(settings.pages()),
             states: Places::new(settings.states()),
+            running_states: settings.parallel,
             saved: Vec::with_capacity(settings.saved_prefixes + 1),
             most_saved: settings.saved_prefixes,
             reserved: 0,
@@ -107,7 +111,7 @@ impl Prefixes {
             self.evict(pipeline);
         }
         self.reserved += 1;
-        Some(self.take_state())
+        Some(self.take_saved_state())
     }
 
     /// `prefix` is the tokens that the state has seen and their sequence, unless the step has failed.
@@ -132,18 +136,17 @@ impl Prefixes {
     /// Runs a step of one sequence. If that fails, the sequence has the state that it had before.
     pub fn undoably(
         &mut self,
-        holding: &mut Holding,
+        holding: &Holding,
         pipeline: &mut Pipeline,
         step: impl FnOnce(&mut Pipeline) -> Result<()>,
     ) -> Result<()> {
         if !self.is_recurrent || holding.fed == 0 {
             return step(pipeline);
         }
-        let mut spare = self.take_state();
-        let ran = pipeline.copy_state(holding.state, spare).and_then(|()| step(pipeline));
-        if ran.is_err() {
-            std::mem::swap(&mut holding.state, &mut spare);
-        }
+        let spare = self.take_saved_state();
+        let ran = pipeline
+            .copy_state(holding.state, spare)
+            .and_then(|()| step(pipeline).or_else(|error| pipeline.copy_state(spare, holding.state).and(Err(error))));
         self.states.release(spare.0);
         ran
     }
@@ -156,6 +159,11 @@ impl Prefixes {
         }
         holding.pages.drain(holding.fed.div_ceil(PAGE_TOKENS)..).for_each(|page| self.pages.release(page.0));
         self.drop_needless(&tokens);
+        let saved = self.take_saved_state();
+        // A device that fails here tells the next step.
+        if self.move_state(&mut holding, saved, pipeline).is_err() {
+            return self.release(holding);
+        }
         self.saved.push(Prefix { tokens, holding, is_branch_point: false, was_archived: false });
         if self.saved.len() > self.most_saved {
             self.evict(pipeline);
@@ -190,13 +198,14 @@ impl Prefixes {
 
     /// Continues from the first `length` tokens of a saved prefix.
     fn claim(&mut self, index: usize, length: usize, pipeline: &mut Pipeline) -> (Holding, Result<()>) {
-        let prefix = self.saved.remove(index);
+        let mut prefix = self.saved.remove(index);
         let (mut holding, copied) = if length == prefix.tokens.len() && !prefix.is_branch_point {
-            (prefix.holding, Ok(()))
+            let running = self.take_running_state();
+            let moved = self.move_state(&mut prefix.holding, running, pipeline);
+            (prefix.holding, moved)
         } else {
             let holding = self.share(prefix.holding.pages[..length.div_ceil(PAGE_TOKENS)].to_vec(), length);
-            let copied =
-                if self.is_recurrent { pipeline.copy_state(prefix.holding.state, holding.state) } else { Ok(()) };
+            let copied = self.copy_state(prefix.holding.state, holding.state, pipeline);
             self.saved.push(prefix);
             (holding, copied)
         };
@@ -218,11 +227,25 @@ impl Prefixes {
     /// One more holder of `pages`, with a state of its own.
     fn share(&mut self, pages: Vec<PageId>, fed: usize) -> Holding {
         pages.iter().for_each(|page| self.pages.share(page.0));
-        Holding { fed, pages, state: self.take_state(), is_hinted: false }
+        Holding { fed, pages, state: self.take_running_state(), is_hinted: false }
     }
 
-    fn take_state(&mut self) -> StateId {
-        StateId(self.states.take().expect("a state for each sequence and saved prefix, and a spare"))
+    fn take_running_state(&mut self) -> StateId {
+        StateId(self.states.take().expect("a state for each sequence"))
+    }
+
+    fn take_saved_state(&mut self) -> StateId {
+        StateId(self.states.take_from(self.running_states).expect("a state for each saved prefix, and a spare"))
+    }
+
+    fn copy_state(&self, from: StateId, to: StateId, pipeline: &mut Pipeline) -> Result<()> {
+        if self.is_recurrent { pipeline.copy_state(from, to) } else { Ok(()) }
+    }
+
+    fn move_state(&mut self, holding: &mut Holding, to: StateId, pipeline: &mut Pipeline) -> Result<()> {
+        let from = std::mem::replace(&mut holding.state, to);
+        self.states.release(from.0);
+        self.copy_state(from, to, pipeline)
     }
 
     fn own_last_page(&mut self, holding: &mut Holding, pipeline: &mut Pipeline) -> Result<()> {

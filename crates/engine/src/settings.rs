@@ -29,9 +29,13 @@ impl Settings {
         self.context.div_ceil(PAGE_TOKENS)
     }
 
-    /// The one more lets a read that is interrupted keep its earlier spans.
     pub fn states(&self) -> usize {
-        self.parallel + self.saved_prefixes + 1
+        self.parallel + self.saved_states()
+    }
+
+    /// Those that never run. The one more lets a read that is interrupted keep its earlier spans.
+    pub(crate) fn saved_states(&self) -> usize {
+        self.saved_prefixes + 1
     }
 
     /// What the device for `layers` must be opened with.

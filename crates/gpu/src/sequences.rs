@@ -8,6 +8,7 @@
 mod block_cache;
 mod budget;
 mod ram;
+mod states;
 
 use std::cmp::Reverse;
 use std::ops::Range;
@@ -15,7 +16,7 @@ use std::ops::Range;
 use block_cache::BlockCache;
 pub use block_cache::BlockTable;
 pub use budget::{Budget, SequenceBytes};
-use esker_device::{Capacity, DECODE_ROWS, PAGE_TOKENS, PageId, Result, Run, StateId, Step};
+use esker_device::{Capacity, DECODE_ROWS, PAGE_TOKENS, PageId, Result, Run, Step};
 use ram::{Ram, RamPlace};
 
 use crate::driver::{Context, Stream};
@@ -26,6 +27,12 @@ enum Body {
     Unused,
     Card(u64),
     Ram(RamPlace),
+}
+
+impl Body {
+    fn frame(&mut self) -> Option<&mut u64> {
+        if let Body::Card(frame) = self { Some(frame) } else { None }
+    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -41,8 +48,9 @@ struct Page {
 pub struct Sequences {
     pub bytes: SequenceBytes,
     pages: Vec<Page>,
-    /// Addresses, or 0 for those not yet used.
-    states: Vec<u64>,
+    states: Vec<Body>,
+    /// For states that never run.
+    shelf: Ram,
     start: u64,
     end: u64,
     /// What `end` and what follows it never pass.
@@ -64,7 +72,8 @@ impl Sequences {
         Self {
             bytes,
             pages: vec![Page::default(); capacity.pages],
-            states: vec![0; capacity.states],
+            states: vec![Body::Unused; capacity.states],
+            shelf: Ram::new(bytes.state, 0),
             start: pool,
             end: pool,
             limit: pool + budget.bytes as u64,
@@ -98,10 +107,9 @@ impl Sequences {
         self.unstage();
         self.block_cache.close();
         let old = self.start;
-        let pages = self.pages.iter_mut().flat_map(|Page { body, index, .. }| {
-            [Some(index), if let Body::Card(frame) = body { Some(frame) } else { None }]
-        });
-        let all = pages.flatten().chain(&mut self.states).chain([&mut self.start, &mut self.end, &mut self.limit]);
+        let pages = self.pages.iter_mut().flat_map(|Page { body, index, .. }| [Some(index), body.frame()]);
+        let all = pages.chain(self.states.iter_mut().map(Body::frame)).flatten();
+        let all = all.chain([&mut self.start, &mut self.end, &mut self.limit]);
         all.filter(|address| **address != 0).for_each(|address| *address = *address - old + pool);
     }
 
@@ -117,13 +125,6 @@ impl Sequences {
             * self.bytes.widest_layer
     }
 
-    pub fn place_state(&mut self, state: StateId) {
-        if self.states[state.0 as usize] == 0 {
-            self.unstage();
-            self.states[state.0 as usize] = self.grow(self.bytes.state);
-        }
-    }
-
     /// Gives a page a frame, for work on it outside any step.
     pub fn place_page(&mut self, page: PageId, stream: &Stream) -> Result<()> {
         self.begin_step();
@@ -136,7 +137,6 @@ impl Sequences {
     pub fn place_all(&mut self, step: &Step, drafts: bool, stream: &Stream) -> Result<()> {
         self.begin_step();
         for run in &step.runs {
-            self.place_state(run.state);
             for (age, page) in pages_of(step, run).iter().rev().enumerate() {
                 let claim = &mut self.pages[page.0 as usize].claim;
                 *claim = (self.steps, Reverse(age)).max(*claim);
@@ -203,10 +203,6 @@ impl Sequences {
         let Body::Ram(place) = self.pages[page.0 as usize].body else { panic!("{page:?} is not in RAM") };
         // SAFETY: passed on from the caller.
         unsafe { self.ram.bytes(place, part) }
-    }
-
-    pub fn state(&self, state: StateId) -> u64 {
-        self.states[state.0 as usize]
     }
 
     /// Queues a copy of a page that has a place, into the one that `place_page` has last seen to.

@@ -94,17 +94,17 @@ pub(crate) struct Archive {
 }
 
 impl Archive {
-    pub fn open(pipeline: &Pipeline, settings: &Settings, options: &Options) -> io::Result<Archive> {
+    /// It takes at most `limit` bytes of RAM.
+    pub fn open(pipeline: &Pipeline, settings: &Settings, options: &Options, limit: usize) -> io::Result<Archive> {
         let bytes = |part| pipeline.storage().iter().map(|storage| storage.bytes(part)).sum();
         let sizes = Sizes { page: bytes(Part::Page(PageId(0))), state: bytes(Part::State(StateId(0))) };
         let (layout, is_recurrent) = (format!("{} {:?}", settings.kv, pipeline.storage()), pipeline.is_recurrent());
         let disk =
             options.folder.as_ref().map(|folder| Disk::open(folder, &layout, sizes, is_recurrent)).transpose()?;
-        let (meter, limit) = (Meter::default(), options.cache_bytes);
         Ok(Archive {
             held: Vec::new(),
             begun: None,
-            meter,
+            meter: Meter::default(),
             limit,
             sizes,
             is_recurrent,

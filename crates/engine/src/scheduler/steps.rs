@@ -140,7 +140,7 @@ impl Scheduler {
         }
         let began = Instant::now();
         let ran = if let [index] = self.members[..] {
-            let Sequence { reply, holding, .. } = &mut self.running[index];
+            let Sequence { reply, holding, .. } = &self.running[index];
             self.step.interrupt = Some(reply.cancel.0.clone());
             let span = self.settings.span;
             self.prefixes.undoably(holding, &mut self.pipeline, |pipeline| pipeline.flow(&self.step, span, drawn))

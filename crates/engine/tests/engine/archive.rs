@@ -54,6 +54,21 @@ fn pages_that_are_still_on_the_device_are_not_copied_back() {
 }
 
 #[test]
+fn devices_may_shelve_states_in_half_of_the_limit_and_the_archive_has_what_they_leave() {
+    let rig = |saved_prefixes, cache_bytes| {
+        let settings = Settings { saved_prefixes, ..Settings::new(4096, 4096) };
+        Rig::with(settings, &Options { cache_bytes, ..options(0, None) }, true, None)
+    };
+    assert_eq!([0, 63, 64, 1000].map(|bytes| rig(4, bytes).log().shelved_states), [0, 1, 2, 5]);
+    let cached = |beside_entry: usize| {
+        let rig = rig(0, 2 * BLOCK_BYTES + 2304 + beside_entry);
+        let (first, _) = turn(&rig, &[&prompt(1, 20)], &[0]);
+        turn(&rig, &[&first, &[7]], &[0]).1
+    };
+    assert_eq!([15, 16].map(cached), [0, 27]);
+}
+
+#[test]
 fn the_limit_counts_shared_pages_once_and_keeps_what_saves_most() {
     let cached = |blocks| {
         let rig =

@@ -27,6 +27,8 @@ pub struct Log {
     pub is_resting: bool,
     pub is_stuck: bool,
     pub highest_page: u32,
+    /// Those for which it was offered RAM.
+    pub shelved_states: usize,
     pub parts_written: usize,
     pub parts_read: usize,
     /// So many parts can be read. The next waits until this is raised.
@@ -81,6 +83,7 @@ impl Rig {
             screening: Screening::default(),
             awaits_commit: false,
             span: settings.span.max(DECODE_ROWS),
+            parallel: settings.parallel,
             is_recurrent,
             right_in_ten: right_in_ten.unwrap_or(0),
             counters: Counters::default(),
@@ -152,6 +155,7 @@ struct Ledger {
     screening: Screening,
     awaits_commit: bool,
     span: usize,
+    parallel: usize,
     is_recurrent: bool,
     right_in_ten: u64,
     counters: Counters,
@@ -181,6 +185,7 @@ impl Device for Ledger {
     fn run(&mut self, step: &Step, _: Input<'_>, ops: &[Op], tokens: &mut [u32]) -> Result<()> {
         assert!(step.rows.len() <= self.span && !self.awaits_commit);
         assert!(step.rows.len() > DECODE_ROWS || step.saves.is_empty());
+        assert!(step.runs.iter().all(|run| (run.state.0 as usize) < self.parallel), "a state that is saved to runs");
         let mut named = step.adjustments.iter().map(|it| it.token).chain(step.upcoming.iter().copied());
         assert!(named.all(|token| (token as usize) < VOCABULARY));
         self.screening = Screening::default();
@@ -287,6 +292,11 @@ impl Device for Ledger {
         assert_ne!(from, to);
         self.states[to.0 as usize] = self.states[from.0 as usize];
         Ok(())
+    }
+
+    fn shelve_states(&mut self, states: usize) -> usize {
+        self.log.lock().unwrap().shelved_states = states;
+        states * self.storage().state_bytes
     }
 
     fn copy_page(&mut self, from: PageId, to: PageId) -> Result<()> {

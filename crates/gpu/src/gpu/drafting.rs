@@ -1,6 +1,6 @@
 //! The ops around the draft layer. Each step that drafts is one graph, and the host only looks up its embeddings.
 
-use esker_device::{DECODE_ROWS, Op, Result, Step};
+use esker_device::{DECODE_ROWS, Op, Result, StateId, Step};
 use esker_model::Model;
 
 use super::{Gpu, misplaced};
@@ -98,12 +98,13 @@ impl Gpu {
         self.link.precede(&self.queue.stream)?;
         span.chunks(self.chunk.min(DraftBlock::CHUNK))
             .try_for_each(|pass| self.follow(step, &pass, embedded, || Ok(())))?;
-        step.saves.iter().try_for_each(|save| self.carry(save.row, self.sequences.state(save.state)))
+        step.saves.iter().try_for_each(|save| self.carry(save.row, save.state))
     }
 
-    /// Makes a row of the last step the one that the `state` at this address has last seen.
-    pub(super) fn carry(&self, row: usize, state: u64) -> Result<()> {
+    /// Makes a row of the last step the one that the `state` has last seen.
+    pub(super) fn carry(&self, row: usize, state: StateId) -> Result<()> {
         let (Some(block), bytes) = (&self.blocks.draft, 4 * self.model.residual_width()) else { return Ok(()) };
-        self.queue.stream.copy(state + block.carried[0], self.last.scratch.residual + (row * bytes) as u64, bytes)
+        let (from, start) = (self.last.scratch.residual + (row * bytes) as u64, block.carried[0] as usize);
+        self.sequences.save_part(from, state, start..start + bytes, &self.queue.stream)
     }
 }

@@ -237,7 +237,8 @@ impl Gpu {
             self.table.iter_mut().for_each(|table| table.start(step, ops));
         }
         self.health.expect_within(self.patience());
-        step.saves.iter().for_each(|save| self.sequences.place_state(save.state));
+        step.runs.iter().try_for_each(|run| self.place_state(run.state))?;
+        step.saves.iter().for_each(|save| self.sequences.place_saved_state(save.state));
         self.place_pages(|sequences, stream| sequences.place_all(step, drafts, stream))?;
         self.expect_progress(step);
         self.share_pages(step);
@@ -366,11 +367,11 @@ impl Device for Gpu {
     }
 
     fn copy_state(&mut self, from: StateId, to: StateId) -> Result<()> {
-        self.guarded(|gpu| {
-            [from, to].into_iter().for_each(|state| gpu.sequences.place_state(state));
-            gpu.make_room(gpu.pool_end())?;
-            gpu.queue.stream.copy(gpu.sequences.state(to), gpu.sequences.state(from), gpu.sequences.bytes.state)
-        })
+        self.guarded(|gpu| gpu.copy_whole_state(from, to))
+    }
+
+    fn shelve_states(&mut self, states: usize) -> usize {
+        self.pin_shelf(states)
     }
 
     fn copy_page(&mut self, from: PageId, to: PageId) -> Result<()> {

@@ -1,6 +1,6 @@
 //! Pages, states and residuals on their way to and from ordinary RAM. The cores copy beside the link, through pinned memory.
 
-use esker_device::{PageId, Part, Result, Storage};
+use esker_device::{PageId, Part, Result, StateId, Storage};
 
 use super::Gpu;
 use crate::driver::{Context, PinnedBuffer};
@@ -30,7 +30,7 @@ impl Gpu {
                 [(body_address, body), (index_address, index)]
             }
             Part::State(number) => {
-                self.sequences.place_state(number);
+                self.place_state(number)?;
                 [(self.sequences.state(number), state), (0, 0)]
             }
         };
@@ -45,10 +45,10 @@ impl Gpu {
             piece.iter_mut().step_by(4096).for_each(|byte| *byte = 0);
             Ok(())
         })?;
-        if let Part::Page(page) = part
-            && self.sequences.is_in_ram(page)
-        {
-            return self.copy_from_ram(page, out);
+        match part {
+            Part::Page(page) if self.sequences.is_in_ram(page) => return self.copy_from_ram(page, out),
+            Part::State(state) if self.sequences.is_shelved(state) => return self.copy_from_shelf(state, out),
+            _ => {}
         }
         let [(first, bytes), (second, _)] = self.place(part)?;
         self.download(first, &mut out[..bytes])?;
@@ -63,6 +63,13 @@ impl Gpu {
         let held = unsafe { self.sequences.in_ram(page, 0..body.len()) };
         fill_in_parallel(&*self.cores, body, 0, PIECE_BYTES, &copy_from(held))?;
         self.download(self.sequences.page(page)[1], index)
+    }
+
+    fn copy_from_shelf(&self, state: StateId, out: &mut [u8]) -> Result<()> {
+        self.queue.stream.synchronize()?;
+        // SAFETY: only this stream writes states, and it is idle.
+        let held = unsafe { self.sequences.shelved(state) };
+        fill_in_parallel(&*self.cores, out, 0, PIECE_BYTES, &copy_from(held))
     }
 
     pub(super) fn upload_part(&mut self, part: Part, from: &[u8]) -> Result<()> {

@@ -57,6 +57,17 @@ impl Gpu {
         })
     }
 
+    /// Returns its bytes. States cross the link several times for each prompt, which pays only where that also brings
+    /// experts. They get no RAM that experts or the driver would lack.
+    pub(super) fn pin_shelf(&mut self, states: usize) -> usize {
+        let (context, lacks_experts) = (self.queue.stream.context(), self.cache.cached() < self.cache.experts());
+        let has_ram = self.tier.as_ref().is_some_and(|tier| tier.store.unpinned_share() == 0.0);
+        if states == 0 || !lacks_experts || !has_ram {
+            return 0;
+        }
+        PinnedBuffer::new(context, HEADROOM_BYTES).map_or(0, |_headroom| self.sequences.open_shelf(context, states))
+    }
+
     /// Gives pages their places. Where that takes more pinned RAM than is left, experts give theirs up.
     pub(super) fn place_pages(&mut self, place: impl Fn(&mut Sequences, &Stream) -> Result<()>) -> Result<()> {
         loop {

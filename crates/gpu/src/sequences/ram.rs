@@ -1,4 +1,5 @@
-//! Places in pinned RAM for pages' bodies. It is pinned as they come, so a context costs no RAM until it is used.
+//! Places in pinned RAM for pages' bodies, or for states. It is pinned as they come, so a context costs no RAM until it
+//! is used.
 
 use std::ops::Range;
 
@@ -38,6 +39,15 @@ impl Ram {
             })?;
         }
         Ok(self.free.pop().expect("the budget has a place for each page without a frame"))
+    }
+
+    /// One that is pinned already.
+    pub fn take_pinned(&mut self) -> Option<RamPlace> {
+        self.free.pop()
+    }
+
+    pub fn pinned_bytes(&self) -> usize {
+        self.pinned_places() * self.body_bytes
     }
 
     /// Fails with the bytes that were pinned, and those needed.
