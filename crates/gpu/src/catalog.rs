@@ -11,7 +11,7 @@ use esker_quant::{Format, books};
 
 use crate::compiler::{Compiler, KernelSpec, Kernels};
 use crate::driver::{Context, Kernel, Launch, Stream};
-use crate::piece::Piece;
+use crate::piece::{Piece, is_widened};
 use crate::regrouping::Regrouping;
 
 /// What shapes the kernels.
@@ -102,6 +102,8 @@ impl Weights {
 
 pub struct Catalog {
     pub hardware: Hardware,
+    /// Whether matrices are read while they are listed, to find those that take less room without loss.
+    narrows: bool,
     /// With each one's dynamic shared memory.
     kernels: Vec<(KernelSpec, usize)>,
     /// By rising offset.
@@ -112,7 +114,12 @@ pub struct Catalog {
 
 impl Catalog {
     pub fn new(hardware: Hardware) -> Self {
-        Self { hardware, kernels: Vec::new(), pieces: Vec::new(), bytes: 0, books: Vec::new() }
+        Self { hardware, narrows: false, kernels: Vec::new(), pieces: Vec::new(), bytes: 0, books: Vec::new() }
+    }
+
+    /// For weights that will be loaded. Its constants take no more room than those of `new`.
+    pub fn narrowing(hardware: Hardware) -> Self {
+        Self { narrows: true, ..Self::new(hardware) }
     }
 
     pub fn kernel(&mut self, spec: KernelSpec, shared_bytes: usize) -> KernelId {
@@ -143,8 +150,12 @@ impl Catalog {
     /// Stacks matrices that share an input. Neighbours of one format become one.
     pub fn matrices(&mut self, matrices: &[&Matrix]) -> Vec<Weights> {
         let stack = |run: &[&Matrix]| {
-            let pieces = run.iter().map(|matrix| Piece::Whole(matrix.data.clone()));
-            self.dense(pieces, run[0].format, run.iter().map(|matrix| matrix.rows).sum(), run[0].cols)
+            let (rows, cols) = (run.iter().map(|matrix| matrix.rows).sum(), run[0].cols);
+            if self.narrows && run.iter().all(|matrix| is_widened(matrix)) {
+                let pieces = run.iter().map(|&matrix| Piece::Rounded(matrix.clone(), Format::BF16));
+                return self.dense(pieces, Format::BF16, rows, cols);
+            }
+            self.dense(run.iter().map(|matrix| Piece::Whole(matrix.data.clone())), run[0].format, rows, cols)
         };
         matrices.chunk_by(|a, b| a.format == b.format).map(stack).collect()
     }

@@ -87,6 +87,20 @@ impl Piece {
     }
 }
 
+/// Whether a matrix is F32 and all its values are BF16 ones, as a converter leaves a checkpoint's routers and gates. A
+/// file that cannot be read fails when it is loaded.
+pub fn is_widened(Matrix { format, cols, data, .. }: &Matrix) -> bool {
+    const WORDS: usize = 1 << 14;
+    let mut words = [0u32; WORDS];
+    let mut is_narrow = |start: usize| {
+        let own = &mut words[..WORDS.min((data.len() - start) / 4)];
+        data.read_into(start, bytemuck::cast_slice_mut(own)).is_ok()
+            && own.iter().fold(0, |all, it| all | it) << 16 == 0
+    };
+    // Kernels load 16 bytes at a time.
+    *format == Format::F32 && cols.is_multiple_of(8) && (0..data.len()).step_by(4 * WORDS).all(&mut is_narrow)
+}
+
 fn read_rounded(matrix: &Matrix, format: Format, mut offset: usize, mut out: &mut [u8]) -> io::Result<()> {
     let (mut stored, mut values) = (vec![0; matrix.row_bytes()], vec![0.0; matrix.cols]);
     let mut rounded = vec![0; format.row_bytes(matrix.cols)];

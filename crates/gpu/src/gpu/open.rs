@@ -94,7 +94,7 @@ fn list(
     cache: CacheShape,
     hardware: Hardware,
 ) -> Result<(Catalog, Blocks, ExchangeKernels)> {
-    let mut catalog = Catalog::new(hardware);
+    let mut catalog = Catalog::narrowing(hardware);
     let (blocks, exchange) = (Blocks::new(&mut catalog, model, layers, cache)?, ExchangeKernels::new(&mut catalog));
     Ok((catalog, blocks, exchange))
 }

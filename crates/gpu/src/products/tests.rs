@@ -18,15 +18,20 @@ fn exact_inputs(count: usize) -> Vec<f32> {
 }
 
 fn check(arch: u32, format: Format, [rows, cols]: [usize; 2]) {
+    check_matrix(arch, &Matrix { format, rows, cols, data: random_rows(format, rows, cols, 1.0, 1).into() });
+}
+
+/// Returns the bytes that it takes on the card.
+fn check_matrix(arch: u32, matrix: &Matrix) -> usize {
+    let &Matrix { format, rows, cols, .. } = matrix;
     let rig = FakeRig::new(&[FakeCard::new(arch)]);
     let (context, compiler) = stand_in::open(&rig);
     let arch = context.card().arch;
-    let matrix = Matrix { format, rows, cols, data: random_rows(format, rows, cols, 1.0, 1).into() };
     // In two parts, so that the second may start at any alignment.
     let (first, rest) = matrix.data.split_at(matrix.row_bytes());
     let parts =
         [(1, first), (rows - 1, rest)].map(|(rows, data)| Matrix { format, rows, cols, data: data.to_vec().into() });
-    let mut catalog = Catalog::new(Hardware { arch, sms: 2 });
+    let mut catalog = Catalog::narrowing(Hardware { arch, sms: 2 });
     let projection = Projection::new(&mut catalog, Source::Plain, &parts.each_ref()).unwrap();
 
     let (stream, most_tokens) = (Stream::new(&context).unwrap(), 70);
@@ -69,6 +74,18 @@ fn check(arch: u32, format: Format, [rows, cols]: [usize; 2]) {
     let (alone, together) = (run(1, true), run(6, true));
     assert_eq!(alone, together[..rows], "{format}: a row's bits depend on its company");
     run(most_tokens, false);
+    constants.bytes()
+}
+
+#[test]
+fn f32_takes_half_the_room_only_if_every_value_is_a_bf16_one() {
+    let (rows, cols) = (40, 512);
+    let mut words = Vec::from_iter(Random::new(1).values(rows * cols, 1.0).iter().map(|it| it.to_bits() & !0xffff));
+    for bytes_each in [2, 4] {
+        let data = bytemuck::cast_slice::<u32, u8>(&words).to_vec().into();
+        assert_eq!(check_matrix(86, &Matrix { format: Format::F32, rows, cols, data }), bytes_each * rows * cols);
+        words[rows * cols - 1] |= 1;
+    }
 }
 
 #[test]
