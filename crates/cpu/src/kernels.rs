@@ -88,8 +88,10 @@ impl Regime {
     }
 
     /// Whether the weights are unpacked into tiles.
-    pub fn is_tiled(self, format: Format, inputs: usize) -> bool {
-        inputs > if self == Regime::Prompt { tiles::most_untiled(has_book(format)) } else { DECODE_ROWS }
+    pub fn is_tiled(self, level: Level, format: Format, inputs: usize) -> bool {
+        // Each further input costs the nibbles' dot products hardly more than it does a tile.
+        let has_nibbles = has_book(format) && level.reads_nibbles();
+        inputs > if self == Regime::Decode || has_nibbles { DECODE_ROWS } else { tiles::most_untiled(has_book(format)) }
     }
 }
 
@@ -106,12 +108,12 @@ impl Product<'_> {
         if inputs.len() == 0 || out.width() == 0 {
             return;
         }
+        let is_tiled = regime.is_tiled(level, weights.format, inputs.len());
         #[cfg(target_arch = "x86_64")]
         if let Some(v) = level.vbmi() {
             // SAFETY: the shapes were checked above, and the caller rules out races.
             with_nibbles!(weights.format, Format => return unsafe {
-                // Each further input costs these dot products hardly more than it does a tile.
-                if inputs.len() > DECODE_ROWS {
+                if is_tiled {
                     tiles::multiply(level, Stager { stage: nibbles::stage::<Format>, ..Stager::of::<Format>() }, self, unpacked)
                 } else {
                     nibbles::multiply::<Format>(v, self, unpacked)
@@ -124,7 +126,7 @@ impl Product<'_> {
                 weights.format,
                 Format => match inputs.len() {
                     1 => dots::multiply_one::<Format>(level, self),
-                    count if regime.is_tiled(weights.format, count) => tiles::multiply(level, Stager::of::<Format>(), self, unpacked),
+                    _ if is_tiled => tiles::multiply(level, Stager::of::<Format>(), self, unpacked),
                     _ => dots::multiply_few::<Format>(level, self),
                 },
                 floats::multiply(level, self, unpacked)

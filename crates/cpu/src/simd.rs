@@ -247,6 +247,13 @@ impl Level {
         if let Level::Avx512(s) = self { s.vbmi() } else { None }
     }
 
+    pub fn reads_nibbles(self) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        return self.vbmi().is_some();
+        #[cfg(not(target_arch = "x86_64"))]
+        false
+    }
+
     #[cfg(test)]
     pub fn all() -> Vec<Level> {
         Isa::ALL.into_iter().filter_map(Level::detect).chain([Level::WidePortable(Portable)]).collect()

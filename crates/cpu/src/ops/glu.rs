@@ -77,7 +77,7 @@ impl GluPlan {
         out: Grid<'_, f32>,
     ) {
         let (level, regime) = (workers.level, Regime::of(inputs.operand_rows()));
-        self.plan((0..count).map(glu), regime, workers.threads());
+        self.plan((0..count).map(glu), level, regime, workers.threads());
         let is_warm = !self.queues.iter().all(Queues::is_empty);
         let products = Products { level, regime, warming: is_warm.then_some(&workers.warming) };
         let run = |index: usize, local: &mut Local| {

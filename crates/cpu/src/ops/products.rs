@@ -128,7 +128,7 @@ unsafe fn multiply_all<const N: usize>(workers: &Workers, all: [Option<&Matrix>;
     let mut tasks = 0;
     let parts = all.map(|matrix| {
         let weights = Weights::of(matrix?);
-        let grain = if regime.is_tiled(weights.format, x.len()) { TILED_ROWS } else { 8 };
+        let grain = if regime.is_tiled(workers.level, weights.format, x.len()) { TILED_ROWS } else { 8 };
         let (first_task, rows) = (tasks, (task_bytes / weights.row_bytes()).max(1).next_multiple_of(grain));
         tasks += weights.rows.div_ceil(rows);
         Some((weights, first_task..tasks, rows))

@@ -10,7 +10,6 @@ use std::sync::atomic::Ordering::AcqRel;
 use std::sync::atomic::{AtomicU8, AtomicUsize};
 
 use esker_device::DECODE_ROWS;
-use esker_quant::Format;
 
 use super::Glu;
 use super::queues::Queues;
@@ -19,6 +18,7 @@ use crate::kernels::Regime;
 use crate::kernels::vector::GRAIN;
 use crate::ops::products::{INPUTS_PER_TASK, LEAST_TASK_BYTES, MOST_TASK_BYTES, TILED_ROWS, even_parts};
 use crate::pool::{Apart, LOCAL_FLOATS};
+use crate::simd::Level;
 use crate::warming::own_rows;
 
 const HALF_BLOCK: usize = BLOCK_VALUES / 2;
@@ -38,7 +38,7 @@ pub struct Batch {
     pub uses: Range<usize>,
     /// By phase: the rows of weights, and the bytes in each.
     shapes: [[usize; 2]; 2],
-    formats: [Format; 2],
+    are_tiled: [bool; 2],
     /// In `GluPlan::rows_made`.
     first_block: usize,
     pub hidden_tasks_left: Apart<AtomicUsize>,
@@ -80,12 +80,12 @@ impl Batch {
     }
 
     /// The rows in a task when `share` is each thread's part of the cost that is left.
-    fn task_rows(&self, phase: Phase, regime: Regime, share: usize) -> usize {
+    fn task_rows(&self, phase: Phase, share: usize) -> usize {
         let (row_bytes, share_rows) = (self.shapes[phase as usize][1], share / self.row_cost(phase));
         let rows = (3 * share_rows / 4).min(MOST_TASK_BYTES / row_bytes);
         let rows = if phase == Phase::Hidden { rows.min(LOCAL_FLOATS / INPUTS_PER_TASK) } else { rows };
         let grain = match phase {
-            _ if regime.is_tiled(self.formats[phase as usize], self.uses.len()) => TILED_ROWS,
+            _ if self.are_tiled[phase as usize] => TILED_ROWS,
             Phase::Hidden if share_rows <= HALF_BLOCK => return HALF_BLOCK,
             Phase::Hidden => BLOCK_VALUES,
             Phase::Down => return rows.max(LEAST_TASK_BYTES / row_bytes).max(1).next_multiple_of(GRAIN),
@@ -103,19 +103,26 @@ impl GluPlan {
         GluPlan { batches: Vec::with_capacity(batches), tasks, rows_made, ..GluPlan::default() }
     }
 
-    pub(super) fn plan<'a>(&mut self, glus: impl Iterator<Item = Glu<'a>>, regime: Regime, threads: usize) {
+    pub(super) fn plan<'a>(
+        &mut self,
+        glus: impl Iterator<Item = Glu<'a>>,
+        level: Level,
+        regime: Regime,
+        threads: usize,
+    ) {
         self.batches.clear();
         self.tasks.clear();
         self.rows_made.clear();
         for (glu, Glu { gate, up, down, uses }) in glus.enumerate().filter(|(_, glu)| !glu.uses.is_empty()) {
             let shapes = [[gate.rows, gate.row_bytes() + up.row_bytes()], [down.rows, down.row_bytes()]];
             for uses in even_parts(uses, INPUTS_PER_TASK) {
-                let (formats, first_block) = ([gate.format, down.format], self.rows_made.len());
+                let are_tiled = [gate.format, down.format].map(|format| regime.is_tiled(level, format, uses.len()));
+                let first_block = self.rows_made.len();
                 self.batches.push(Batch {
                     glu,
                     uses,
                     shapes,
-                    formats,
+                    are_tiled,
                     first_block,
                     hidden_tasks_left: Apart::default(),
                 });
@@ -127,7 +134,7 @@ impl GluPlan {
             if self.is_warm && regime == Regime::Decode && threads > 1 {
                 self.cut_for_helpers(phase, threads);
             } else {
-                self.cut_in_order(phase, regime, threads);
+                self.cut_in_order(phase, threads);
             }
         }
         for task in self.tasks.iter().filter(|task| task.phase == Phase::Hidden) {
@@ -135,12 +142,12 @@ impl GluPlan {
         }
     }
 
-    fn cut_in_order(&mut self, phase: Phase, regime: Regime, threads: usize) {
+    fn cut_in_order(&mut self, phase: Phase, threads: usize) {
         let mut cost_left: usize = self.batches.iter().map(|batch| batch.height(phase) * batch.row_cost(phase)).sum();
         for (number, batch) in (0..).zip(&self.batches) {
             let mut start = 0;
             while start < batch.height(phase) {
-                let end = batch.height(phase).min(start + batch.task_rows(phase, regime, cost_left / threads));
+                let end = batch.height(phase).min(start + batch.task_rows(phase, cost_left / threads));
                 self.tasks.push(Task { phase, batch: number, rows: start as u32..end as u32 });
                 (cost_left, start) = (cost_left - (end - start) * batch.row_cost(phase), end);
             }
@@ -187,6 +194,8 @@ impl GluPlan {
 
 #[cfg(test)]
 mod tests {
+    use esker_quant::Format;
+
     use super::*;
     use crate::kernels::Weights;
 
@@ -195,7 +204,12 @@ mod tests {
         let gate = Weights { format: Format::IQ2_S, rows: 640, cols: 2560, data: &[] };
         let down = Weights { format: Format::IQ4_NL, rows: 2560, cols: 640, data: &[] };
         let mut plan = GluPlan { is_warm, ..GluPlan::default() };
-        plan.plan(uses.iter().map(|&uses| Glu { gate, up: gate, down, uses: 0..uses }), regime, threads);
+        plan.plan(
+            uses.iter().map(|&uses| Glu { gate, up: gate, down, uses: 0..uses }),
+            Level::all()[0],
+            regime,
+            threads,
+        );
         plan
     }
 
