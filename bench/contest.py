@@ -50,6 +50,7 @@ def rows_for(model: str) -> dict[str, Row]:
             {"esker": "--vram-mib 24000 --spec 0", "esker-drafts": "--vram-mib 24000"},
             {
                 "plain": f"{capped} {batch(4096)} -cmoe --moe-cache-mib 16600",
+                "drafts": f"{capped} {batch(4096)} -cmoe --moe-cache-mib 15000 {drafts}",
                 "wide": f"{capped} {batch(8192)} -ncmoe 34",
             },
         ),

@@ -15,7 +15,7 @@ Parts, run in the order given. One that fails or runs out of time does not stop 
 
 Rows of the race, and the runs in each (the names without "esker" are the peer's variants):
     vram        esker, esker-drafts, plain, wide, drafts
-    24gb        esker, esker-drafts, plain, wide (flash-next only)
+    24gb        esker, esker-drafts, plain, drafts, wide (flash-next only)
     12gb        esker, esker-drafts, esker-pin1, plain, drafts, ncmoe, wide
     cpu         esker, plain, wide, no-fa
 
