@@ -82,12 +82,14 @@ impl MissCosts {
 
     /// How many of a decode step's missed experts the link should take.
     pub fn decode_link_share(&self, misses: usize) -> usize {
-        match self.link_fraction {
-            Some(fraction) => (misses as f64 * fraction).round() as usize,
-            None => (0..=misses)
-                .min_by(|&a, &b| self.decode_seconds(misses, a).total_cmp(&self.decode_seconds(misses, b)))
-                .unwrap_or(0),
+        if let Some(fraction) = self.link_fraction {
+            return (misses as f64 * fraction).round() as usize;
         }
+        // Both would finish together at this share, if experts could be split. With all of them the cores need no start.
+        let even = self.core_seconds(misses, misses) / (self.core_first_use + self.link_read);
+        let seconds = |&over_link: &usize| self.decode_seconds(misses, over_link);
+        let shares = [even as usize, even.ceil() as usize, misses].map(|share| share.min(misses));
+        shares.into_iter().min_by(|a, b| seconds(a).total_cmp(&seconds(b))).unwrap_or(0)
     }
 
     /// What an expert adds to the cores' time if they run it rather than send it.
@@ -141,6 +143,17 @@ mod tests {
     fn the_link_joins_in_once_the_cores_would_take_longer() {
         let shares: Vec<_> = (0..8).map(|misses| COSTS.decode_link_share(misses)).collect();
         assert_eq!(shares, [0, 0, 0, 1, 1, 1, 2, 2]);
+    }
+
+    #[test]
+    fn no_other_share_of_a_decode_steps_misses_is_quicker() {
+        for link_read in [0.0, 1.0, 7.0, 40.0, 333.0, f64::MAX] {
+            for (core_start, misses) in [0.0, 10.0, 500.0].into_iter().flat_map(|it| (0..70).map(move |n| (it, n))) {
+                let costs = MissCosts { link_read, core_start, ..COSTS };
+                let seconds = costs.decode_seconds(misses, costs.decode_link_share(misses));
+                assert!((0..=misses).all(|other| seconds <= costs.decode_seconds(misses, other)), "{costs:?} {misses}");
+            }
+        }
     }
 
     #[test]
