@@ -115,6 +115,7 @@ fn open_stages(
             taken_bytes: if is_shared { context.process_bytes()? } else { 0 },
             ram_bytes,
             expert_ram_bytes: stage.most_ram_bytes,
+            anchored: stage.anchored,
             maps_experts: options.mmap_experts,
             pinned_bytes: stage.most_pinned_bytes,
             link_fraction: fixed.link_fraction,
@@ -172,6 +173,13 @@ fn describe(gpu: &Gpu, card: Option<usize>, context: usize) {
             in_ram as f64 / GIB,
             summary.pinned_bytes as f64 / GIB,
             summary.experts_on_disk_bytes as f64 / GIB
+        ),
+        (all, in_ram) if summary.anchored_bytes > 0 => format!(
+            ", with {} of {all} experts; {:.1} GiB of them never leave it, and RAM holds the others ({:.1} GiB, {:.1} pinned)",
+            counters.experts_cached,
+            summary.anchored_bytes as f64 / GIB,
+            in_ram as f64 / GIB,
+            summary.pinned_bytes as f64 / GIB
         ),
         (all, in_ram) => format!(
             ", with {} of {all} experts; all are in RAM too ({:.1} GiB, {:.1} pinned)",

@@ -21,7 +21,6 @@ pub struct Planning {
     model: Model,
     settings: Settings,
     resident_tokens: Option<usize>,
-    maps_experts: bool,
     tower: Option<TowerNeeds>,
     footprints: RefCell<HashMap<Kind, Rc<Footprint>>>,
 }
@@ -51,6 +50,7 @@ impl Planning {
             } else {
                 options.pin_gib.map(|gib| (gib * f64::from(1 << 30)) as usize)
             },
+            maps_experts: options.mmap_experts,
             link_fraction: options.pcie_frac,
             most_cached_experts: options.expert_cache,
             threads: options.threads,
@@ -58,17 +58,8 @@ impl Planning {
             span: wishes.span,
         };
         let (shape, model, resident_tokens) = (Shape::of(model), model.clone(), options.kv_resident);
-        let planning = Self {
-            rig,
-            wishes,
-            shape,
-            model,
-            settings,
-            resident_tokens,
-            maps_experts: options.mmap_experts,
-            tower,
-            footprints: RefCell::default(),
-        };
+        let planning =
+            Self { rig, wishes, shape, model, settings, resident_tokens, tower, footprints: RefCell::default() };
         if options.gpus != Some(Gpus::None) {
             planning.rig.gpus.iter().try_for_each(|gpu| planning.footprint(gpu, settings.context).map(drop))?;
         }
@@ -101,8 +92,10 @@ impl Planning {
             return Err(Error::Options("there is no card to split the layers over; leave --layer-split out".into()));
         }
         self.with_planner(&self.rig, |planner| {
-            let weight_bytes =
-                super::cores::resident_weights(&self.model, self.maps_experts).iter().map(|bytes| bytes.len()).sum();
+            let weight_bytes = super::cores::resident_weights(&self.model, self.wishes.maps_experts)
+                .iter()
+                .map(|bytes| bytes.len())
+                .sum();
             let ram_mib = u32::try_from(planner.ram_bytes(&self.wishes) >> 20).unwrap_or(u32::MAX);
             let settings = super::cores::fit(&self.model, weight_bytes, Some(ram_mib), wishes)?;
             Ok((settings, planner.on_cores(&self.wishes, settings.context)))

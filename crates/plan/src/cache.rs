@@ -67,6 +67,12 @@ impl Popularity {
         self.shortlists[layer].expire();
     }
 
+    /// From now on no other expert is worth more than this one, so none takes its slot. Its uses still count.
+    pub fn anchor(&mut self, layer: usize, expert: u32) {
+        self.usage[layer].anchor(expert);
+        self.shortlists[layer].expire();
+    }
+
     /// The estimated probability that the next token uses this expert.
     pub fn chance(&self, layer: usize, expert: u32) -> f32 {
         self.usage[layer].chance().of(expert)

@@ -31,6 +31,8 @@ pub struct Stage {
     /// Slots, before a conversation has taken any.
     pub experts_cached: usize,
     pub experts: usize,
+    /// So many of each layer's never leave the card, though others do, and so spare RAM their copy.
+    pub anchored: usize,
     pub memory: Memory,
     /// Its experts' copy in RAM; 0 if none of them ever leaves the card.
     pub ram_bytes: usize,
@@ -71,6 +73,8 @@ pub struct Memory {
     pub slot_bytes: usize,
     pub sequence_bytes: usize,
     pub scratch_bytes: usize,
+    /// The slots that they cannot push out, because RAM has no copy of their experts.
+    pub anchored_bytes: usize,
 }
 
 impl Memory {
@@ -129,6 +133,7 @@ impl Plan {
                 "chunk": stage.chunk,
                 "experts_cached": stage.experts_cached,
                 "experts": stage.experts,
+                "anchored_mib": stage.memory.anchored_bytes / MIB,
                 "vram_mib": stage.memory.bytes() / MIB,
                 "reserve_mib": stage.memory.reserve_bytes / MIB,
                 "scratch_mib": stage.memory.scratch_bytes.div_ceil(MIB),

@@ -91,8 +91,8 @@ impl<'a> Planner<'a> {
         self.best_pair(offers, wishes, context, found.as_ref().map_or(bound, |found| found.cost)).or(found)
     }
 
-    /// The cheaper of the best plan whose experts RAM holds, and the best that may leave some on the disk. Both count
-    /// on all the pinning that the system allows, so that a cap on it changes no buffer's size.
+    /// The cheapest of the best plans whose experts RAM holds, that anchor some on the cards, and that may leave some on the
+    /// disk. They count on all the pinning that the system allows, so that a cap on it changes no buffer's size.
     pub(crate) fn search_stages(&self, offers: &[Offer], wishes: &Wishes, context: usize, bound: f64) -> Option<Found> {
         let wishes = &Wishes { pinned_bytes: None, ..wishes.clone() };
         let (experts, ram) = (Work::sum(&self.shape.layers).expert_bytes, offers::spare_ram_bytes(self.rig, wishes));
@@ -101,12 +101,20 @@ impl<'a> Planner<'a> {
         if experts as usize + pages <= ram && !offers.iter().any(|offer| offer.unified) {
             return Search::new(&cards, wishes, None).cheapest(bound);
         }
-        let in_ram = Search::new(&cards, wishes, Some(ram)).cheapest(bound);
-        let bound = in_ram.as_ref().map_or(bound, |found| found.cost);
-        let cards = self.cards(offers, wishes, context, self.host(wishes, experts, (ram as f64).min(experts - 1.0)));
         // Only once the stages are known is it known how much RAM their experts get.
         let settle =
             |found: Found| Found { cost: self.describe(offers, wishes, context, &found).cost(wishes.aim), ..found };
+        let search = || Search::new(&cards, wishes, Some(ram));
+        let in_ram = search().anchoring().cheapest(bound).and_then(|found| {
+            let plan = self.describe(offers, wishes, context, &found);
+            if plan.stages.iter().all(|stage| stage.anchored == 0) {
+                return Some(found);
+            }
+            let anchoring = Some(settle(found)).filter(|found| found.cost < bound);
+            search().cheapest(anchoring.as_ref().map_or(bound, |found| found.cost)).or(anchoring)
+        });
+        let bound = in_ram.as_ref().map_or(bound, |found| found.cost);
+        let cards = self.cards(offers, wishes, context, self.host(wishes, experts, (ram as f64).min(experts - 1.0)));
         let on_disk = Search::new(&cards, wishes, Some(ram)).cheapest(f64::INFINITY).map(settle);
         on_disk.filter(|found| found.cost < bound).or(in_ram)
     }
@@ -133,10 +141,18 @@ impl<'a> Planner<'a> {
 
     pub(crate) fn describe(&self, offers: &[Offer], wishes: &Wishes, context: usize, found: &Found) -> Plan {
         let (cards, span) = (self.cards(offers, wishes, context, self.host(wishes, 0.0, 0.0)), found.span);
-        let fits = found.stages.iter().map(|it| Site::new(&cards[it.card], it.layers.clone()).fit(span, it.chunk));
-        let (experts, others) =
-            fits.fold((0, 0), |sum, fit| (sum.0 + fit.expert_ram_bytes, sum.1 + fit.other_ram_bytes));
+        let ram_bytes = |anchoring: f64| {
+            let fits = found.stages.iter().map(|it| {
+                let site = Site::new(&cards[it.card], it.layers.clone());
+                site.anchoring(site.fit(span, it.chunk), anchoring)
+            });
+            fits.fold((0, 0), |sum, fit| (sum.0 + fit.expert_ram_bytes, sum.1 + fit.other_ram_bytes))
+        };
+        let (all, others) = ram_bytes(0.0);
         let room = offers::spare_ram_bytes(self.rig, wishes).saturating_sub(others);
+        let anchoring =
+            if found.anchors && all > room { (all - room) as f64 / (all - ram_bytes(1.0).0) as f64 } else { 0.0 };
+        let (experts, _) = ram_bytes(anchoring);
         let host = self.host(wishes, experts as f64, room as f64);
         let host = self.host_with_peer(host, found.peer, found.stages.len(), experts.max(1) as f64);
         let cards = self.cards(offers, wishes, context, host);
@@ -145,8 +161,8 @@ impl<'a> Planner<'a> {
         let mut spare_ram = room.min(pinnable).saturating_sub(experts);
         for placed in &found.stages {
             let site = Site::new(&cards[placed.card], placed.layers.clone());
-            let fullest = site.fit(span, placed.chunk);
-            let fit = site.yield_pages(fullest, spare_ram);
+            let fullest = site.anchoring(site.fit(span, placed.chunk), anchoring);
+            let fit = if anchoring > 0.0 { fullest } else { site.yield_pages(fullest, spare_ram) };
             spare_ram -= fit.other_ram_bytes.saturating_sub(fullest.other_ram_bytes);
             stages.push(site.stage(&fit));
             forecast.stages.push((offers[placed.card].gpu, site.costs(&fit)));

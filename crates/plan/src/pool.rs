@@ -4,7 +4,8 @@
 //! sequences' pages and states →   | expert slots, layer after layer in turn |   ← prompt scratch
 //! ```
 //!
-//! Both ends grow over the slots when they must, so neither costs the cache anything until it is used.
+//! Both ends grow over the slots when they must, so neither costs the cache anything until it is used. Anchored slots lie
+//! where neither can reach.
 
 use std::ops::Range;
 
@@ -34,6 +35,8 @@ pub struct Demand<'a> {
     pub staging_bytes: usize,
     pub layers: &'a [LayerExperts],
     pub most_slots: usize,
+    /// So many of each layer's experts have no copy in RAM, even if the others need one.
+    pub anchored: usize,
 }
 
 #[derive(Clone, Debug)]
@@ -43,12 +46,15 @@ pub struct Layout {
     pub slots: Vec<Slot>,
     /// Whether every expert has a slot that neither end can reach, so that none needs a copy in RAM.
     pub permanent: bool,
+    /// Otherwise, the slots of which that holds.
+    pub anchored: Range<usize>,
 }
 
 impl Layout {
     /// The pool that lets `bytes` be borrowed from its high end while the sequences have all of theirs.
     pub fn bytes_to_lend(&self, sequence_bytes: usize, bytes: usize) -> usize {
-        let kept = self.slots.last().filter(|_| self.permanent).map_or(sequence_bytes, |slot| slot.bytes.end);
+        let kept = if self.permanent { &self.slots } else { &self.slots[self.anchored.clone()] };
+        let kept = kept.last().map_or(sequence_bytes, |slot| slot.bytes.end);
         self.bytes.max(kept.next_multiple_of(ALIGN) + bytes)
     }
 }
@@ -67,17 +73,30 @@ impl Demand<'_> {
         let ends = self.sequence_bytes + self.scratch_bytes;
         let permanent = all_have_slots && ends + slot_bytes <= available;
         let scratch_bytes = self.scratch_bytes + if permanent { 0 } else { self.staging_bytes };
-        if self.sequence_bytes + scratch_bytes > available {
-            return Err(ends + if all_have_slots { self.staging_bytes.min(slot_bytes) } else { self.staging_bytes });
+        let anchored = if permanent { 0 } else { self.layers.iter().map(|it| it.count.min(self.anchored)).sum() };
+        let (anchored, others) = sizes.split_at(anchored);
+        let floor = if anchored.is_empty() { self.sequence_bytes } else { self.sequence_bytes.next_multiple_of(ALIGN) };
+        let least = floor + anchored.iter().map(|(_, bytes)| bytes).sum::<usize>() + scratch_bytes;
+        if least > available {
+            return Err(if all_have_slots { least.min(ends + slot_bytes) } else { least });
         }
-        let bytes = available.min(self.sequence_bytes + slot_bytes + scratch_bytes);
-        let mut end = bytes.saturating_sub(slot_bytes + scratch_bytes);
-        let slots = sizes.into_iter().map(|(layer, size)| {
-            end += size;
-            Slot { layer, bytes: end - size..end }
-        });
-        Ok(Layout { bytes, slots: slots.take_while(|slot| slot.bytes.end <= bytes).collect(), permanent })
+        let bytes = available.min(floor + slot_bytes + scratch_bytes);
+        let start = bytes.saturating_sub(slot_bytes + scratch_bytes);
+        let middle = if anchored.is_empty() { start } else { floor };
+        let mut slots = Vec::from_iter(in_a_row(start, others, middle));
+        let first = slots.len();
+        slots.extend(in_a_row(middle, &[anchored, &others[first..]].concat(), bytes));
+        Ok(Layout { bytes, slots, permanent, anchored: first..first + anchored.len() })
     }
+}
+
+/// Slots of these layers and sizes from `start` on, as far as they end by `limit`.
+fn in_a_row(start: usize, sizes: &[(usize, usize)], limit: usize) -> impl Iterator<Item = Slot> {
+    let slots = sizes.iter().scan(start, |end, &(layer, size)| {
+        *end += size;
+        Some(Slot { layer, bytes: *end - size..*end })
+    });
+    slots.take_while(move |slot| slot.bytes.end <= limit)
 }
 
 #[cfg(test)]
@@ -95,6 +114,7 @@ mod tests {
         staging_bytes: 15 * ALIGN,
         layers: &LAYERS,
         most_slots: usize::MAX,
+        anchored: 0,
     };
 
     #[test]
@@ -116,6 +136,23 @@ mod tests {
         let layout = DEMAND.lay_out(usize::MAX / 2).unwrap();
         assert_eq!((layout.bytes, layout.slots.len()), (110 * ALIGN, 16));
         assert_eq!((layout.slots[0].bytes.start, layout.slots[15].bytes.end), (20 * ALIGN, 100 * ALIGN));
+    }
+
+    #[test]
+    fn anchored_slots_lie_clear_of_both_ends_and_of_what_is_lent() {
+        for (sequence_bytes, most_slots) in [(20 * ALIGN, usize::MAX), (20 * ALIGN - 9, usize::MAX), (20 * ALIGN, 7)] {
+            let demand = Demand { anchored: 3, sequence_bytes, most_slots, ..DEMAND };
+            assert_eq!(demand.lay_out(75 * ALIGN - 1).unwrap_err(), 75 * ALIGN);
+            for layout in (75..110).map(|units| demand.lay_out(units * ALIGN).unwrap()) {
+                let own = &layout.slots[layout.anchored.clone()];
+                assert!(own.iter().map(|slot| slot.layer).eq([0, 2, 0, 2, 0, 2]));
+                assert!(own[0].bytes.start >= sequence_bytes && own[5].bytes.end + 25 * ALIGN <= layout.bytes);
+                assert!(layout.slots.is_sorted_by(|a, b| a.bytes.end <= b.bytes.start));
+                assert!(layout.slots.len() > 6 && layout.slots.last().unwrap().bytes.end <= layout.bytes);
+                assert_eq!(layout.bytes_to_lend(sequence_bytes, 99 * ALIGN), 149 * ALIGN);
+            }
+        }
+        assert!(Demand { anchored: 3, ..DEMAND }.lay_out(110 * ALIGN).unwrap().anchored.is_empty());
     }
 
     #[test]

@@ -65,6 +65,8 @@ pub(crate) struct Found {
     pub span: usize,
     pub stages: Vec<Placed>,
     pub peer: Option<Offer>,
+    /// Whether its cards anchor the experts for which RAM has no room.
+    pub anchors: bool,
     pub cost: f64,
 }
 
@@ -81,6 +83,7 @@ pub(crate) struct Search<'a> {
     conversation: Conversation,
     /// `None` if any plan fits it.
     ram_bytes: Option<usize>,
+    anchors: bool,
     /// By card, first layer and last layer.
     sites: Vec<OnceCell<Site<'a>>>,
 }
@@ -104,8 +107,14 @@ impl<'a> Search<'a> {
             layers,
             conversation: Conversation::within(context),
             ram_bytes,
+            anchors: false,
             sites: std::iter::repeat_with(OnceCell::new).take(cards.len() * layers * layers).collect(),
         }
+    }
+
+    /// Lets each stage anchor as many experts as it can. What that costs in misses is left out.
+    pub fn anchoring(self) -> Self {
+        Self { anchors: !self.wishes.maps_experts, ..self }
     }
 
     /// The spans to try, as the engine would have them.
@@ -126,7 +135,10 @@ impl<'a> Search<'a> {
             table.rest = self.least_sums(&table);
             for last in if self.wishes.fixes_cards() { count - 1 } else { 0 }..count {
                 if let Some(Partial { cost, stages }) = self.ending_with(last, &table, bound) {
-                    (best, bound) = (Some(Found { span, stages, peer: None, cost: cost.total() }), cost.total());
+                    (best, bound) = (
+                        Some(Found { span, stages, peer: None, anchors: self.anchors, cost: cost.total() }),
+                        cost.total(),
+                    );
                 }
             }
         }
@@ -236,6 +248,7 @@ impl<'a> Search<'a> {
             [colds * cold_spans.first, turns * turn_spans.first],
             [colds * cold_spans.later, turns * turn_spans.later],
         );
+        let fit = &if self.anchors { site.anchoring(*fit, 1.0) } else { *fit };
         Cost {
             sum: first[0] * cold.total()
                 + first[1] * turn.total()

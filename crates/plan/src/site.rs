@@ -14,11 +14,11 @@ const LARGEST_CHUNK: usize = 4096;
 const SMALLEST_CHUNK: usize = 128;
 
 /// However little RAM there is, it holds so many experts of each layer.
-const LEAST_IN_RAM: f64 = 16.0;
+pub const LEAST_IN_RAM: usize = 16;
 
 /// That, as a share of these layers' experts.
 pub(crate) fn least_share_in_ram(work: &Work) -> f64 {
-    (LEAST_IN_RAM * work.expert_layers / work.experts).min(1.0)
+    (LEAST_IN_RAM as f64 * work.expert_layers / work.experts).min(1.0)
 }
 
 /// The first of the depths at which pages on the card are weighed against experts.
@@ -50,6 +50,10 @@ pub(crate) struct Site<'a> {
     /// With all that it could use.
     sequences: SequenceRoom,
     staging_bytes: usize,
+    /// Of one expert from each layer.
+    round_bytes: usize,
+    /// Of each layer's experts, whatever the room.
+    most_anchored: usize,
 }
 
 /// How a site's pool holds a span and a chunk.
@@ -66,13 +70,19 @@ pub(crate) struct Fit {
     /// All its experts, unless none ever leaves the card; and its pages in RAM, with all else if memory is unified.
     pub expert_ram_bytes: usize,
     pub other_ram_bytes: usize,
+    /// So many of each layer's experts never leave the card, and `expert_ram_bytes` leaves them out.
+    anchored: usize,
 }
 
 impl<'a> Site<'a> {
     pub fn new(card: &'a Card<'a>, layers: Range<usize>) -> Self {
         let experts = &card.shape.experts[layers.clone()];
+        let sparse = || experts.iter().filter(|layer| layer.count > 0);
+        let fewest = sparse().map(|layer| layer.count).min().unwrap_or(0);
         Self {
             card,
+            round_bytes: sparse().map(|layer| layer.bytes_each).sum(),
+            most_anchored: fewest.saturating_sub(LEAST_IN_RAM).min(card.most_slots / sparse().count().max(1)),
             work: Work::sum(&card.shape.layers[layers.clone()]),
             weight_bytes: card.sizes.weight_bytes(layers.clone()),
             work_bytes: card.sizes.work_bytes(layers.clone()) + card.sizes.reserve_bytes(layers.clone()),
@@ -144,7 +154,17 @@ impl<'a> Site<'a> {
             least_bytes: ends + for_experts,
             expert_ram_bytes,
             other_ram_bytes,
+            anchored: 0,
         }
+    }
+
+    /// With this `share` of as many experts anchored as the pool has room for beside its two ends, rounded up.
+    pub fn anchoring(&self, fit: Fit, share: f64) -> Fit {
+        let ends = fit.sequences.bytes.next_multiple_of(ALIGN) + fit.scratch_bytes + self.staging_bytes;
+        let fitting = self.pool_bytes().saturating_sub(ends).checked_div(self.round_bytes).unwrap_or(0);
+        let most = if fit.expert_ram_bytes == 0 { 0 } else { fitting.min(self.most_anchored) };
+        let anchored = (share.min(1.0) * most as f64).ceil() as usize;
+        Fit { anchored, expert_ram_bytes: fit.expert_ram_bytes - anchored * self.round_bytes, ..fit }
     }
 
     /// The least that it takes, which is less if the disk may help.
@@ -183,6 +203,7 @@ impl<'a> Site<'a> {
             chunk_row_bytes: one_chunk / chunk - span_row_bytes,
             chunk,
             most_cached: (most_slots as f64 / self.work.experts.max(1.0)).min(1.0),
+            anchored: fit.anchored as f64 * self.work.expert_layers / self.work.experts.max(1.0),
         }
     }
 
@@ -195,6 +216,7 @@ impl<'a> Site<'a> {
             weight_bytes: self.weight_bytes,
             pool_bytes: fit.least_bytes,
             slot_bytes: 0,
+            anchored_bytes: 0,
             sequence_bytes: fit.sequences.bytes,
             scratch_bytes: fit.scratch_bytes,
         }
@@ -205,11 +227,14 @@ impl<'a> Site<'a> {
         let layers: &[LayerExperts] = &self.card.shape.experts[self.layers.clone()];
         let (sequence_bytes, staging_bytes) = (fit.sequences.bytes, self.staging_bytes);
         let (scratch_bytes, most_slots) = (fit.scratch_bytes, self.card.most_slots);
-        let demand = Demand { sequence_bytes, scratch_bytes, staging_bytes, layers, most_slots };
+        let demand =
+            Demand { sequence_bytes, scratch_bytes, staging_bytes, layers, most_slots, anchored: fit.anchored };
         let layout = demand.lay_out(self.pool_bytes()).expect("the site holds this fit");
         let HostRates { in_ram, pinned, .. } = self.card.host;
-        let ram_bytes = if layout.permanent { 0 } else { (in_ram * self.work.expert_bytes) as usize };
+        let copied_bytes = self.work.expert_bytes - (fit.anchored * self.round_bytes) as f64;
+        let ram_bytes = if layout.permanent { 0 } else { (in_ram * copied_bytes) as usize };
         let slot_bytes = layout.slots.iter().map(|slot| slot.bytes.len()).sum();
+        let anchored_bytes = if layout.permanent { slot_bytes } else { fit.anchored * self.round_bytes };
         Stage {
             gpu: self.card.offer.gpu,
             layers: self.layers.clone(),
@@ -217,13 +242,14 @@ impl<'a> Site<'a> {
             chunk: fit.chunk,
             experts_cached: layout.slots.len(),
             experts: self.work.experts as usize,
-            memory: Memory { pool_bytes: layout.bytes, slot_bytes, ..self.memory(fit) },
+            anchored: fit.anchored,
+            memory: Memory { pool_bytes: layout.bytes, slot_bytes, anchored_bytes, ..self.memory(fit) },
             ram_bytes,
             most_ram_bytes: (in_ram < 1.0).then_some((in_ram * self.work.expert_bytes) as usize),
             resident_tokens: fit.sequences.resident_tokens.min(self.card.context),
             most_resident_tokens: fit.yields_pages.then_some(fit.sequences.resident_tokens),
             page_ram_bytes: fit.sequences.ram_bytes,
-            most_pinned_bytes: (pinned < 1.0).then_some((pinned * in_ram * self.work.expert_bytes) as usize),
+            most_pinned_bytes: (pinned < 1.0).then_some((pinned * in_ram * copied_bytes) as usize),
         }
     }
 }

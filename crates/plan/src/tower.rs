@@ -23,7 +23,7 @@ impl Stage {
     /// copy in RAM cannot make way.
     fn pool_lending(&self, bytes: usize) -> Option<usize> {
         let memory = &self.memory;
-        let pool = memory.sequence_bytes + if self.ram_bytes == 0 { memory.slot_bytes } else { 0 } + bytes;
+        let pool = memory.sequence_bytes + memory.anchored_bytes + bytes;
         (memory.driver_bytes + memory.weight_bytes + pool <= memory.limit_bytes).then_some(pool.max(memory.pool_bytes))
     }
 }

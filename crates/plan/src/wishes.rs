@@ -16,6 +16,8 @@ pub struct Wishes {
     pub reserve_bytes: Option<usize>,
     pub ram_bytes: Option<usize>,
     pub pinned_bytes: Option<usize>,
+    /// Experts are used from the model's mapped files, so anchoring any would spare no RAM.
+    pub maps_experts: bool,
     /// The share of missed experts that crosses the link.
     pub link_fraction: Option<f64>,
     /// On each card.

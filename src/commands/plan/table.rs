@@ -39,7 +39,13 @@ pub fn table(rig: &Rig, plan: &Plan) -> String {
             )
         }
     };
-    let disk = if plan.uses_disk() { " What neither it nor a card holds is read from the disk." } else { "" };
+    let others = if plan.uses_disk() {
+        " What neither it nor a card holds is read from the disk."
+    } else if plan.stages.iter().any(|stage| stage.anchored > 0) {
+        " The others never leave their cards."
+    } else {
+        ""
+    };
     let pages = match plan.stages.iter().map(|stage| stage.resident_tokens).min() {
         Some(tokens) if tokens < plan.context => {
             format!("\nPast {tokens} tokens, the oldest pages of the KV cache go to RAM.")
@@ -57,7 +63,7 @@ pub fn table(rig: &Rig, plan: &Plan) -> String {
     });
     format!(
         "{}\n\n# driver and dense weights, = experts, + kept for the context and for prompts, . unused\n\
-         Context {} tokens, read {} at a time. {ram}{disk}{pages}{tower}\n{}",
+         Context {} tokens, read {} at a time. {ram}{others}{pages}{tower}\n{}",
         columns(&rows),
         plan.context,
         plan.span,

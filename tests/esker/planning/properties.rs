@@ -1,6 +1,6 @@
 //! What holds on any machine.
 
-use esker_plan::rig::{Cpu, Gpu, Os};
+use esker_plan::rig::{Cpu, Gpu, Os, Ram};
 use esker_plan::{Plan, Rig};
 use esker_quant::Random;
 
@@ -44,7 +44,8 @@ fn assert_fits(plan: &Plan, rig: &Rig, layers: usize) {
         assert_eq!(plan.gpus().iter().filter(|&&gpu| gpu == stage.gpu).count(), 1);
         assert!(memory.bytes() as f64 <= rig.gpus[stage.gpu].vram_gib * f64::from(1 << 30));
         let ends = memory.sequence_bytes + memory.scratch_bytes;
-        assert!(ends + if stage.ram_bytes == 0 { memory.slot_bytes } else { 0 } <= memory.pool_bytes);
+        assert!(ends + memory.anchored_bytes <= memory.pool_bytes);
+        assert!(stage.ram_bytes > 0 || memory.anchored_bytes == memory.slot_bytes);
         assert!(stage.ram_bytes > 0 || stage.experts_cached == stage.experts);
     }
     assert!(plan.predicted.conversation_s.is_normal());
@@ -126,6 +127,21 @@ fn with_too_little_ram_the_disk_holds_the_rest_and_slows_it() {
         assert!(plan.ram_bytes() + plan.stages[0].page_ram_bytes <= (mib - 1024) << 20);
     }
     assert!(plans.is_sorted_by(|less, more| less.1.predicted.conversation_s > more.1.predicted.conversation_s));
+}
+
+#[test]
+fn what_ram_lacks_stays_on_the_cards_if_they_have_room_and_no_more_than_that() {
+    for (model, name, gib) in [("qwen36", "3060", 17.0), ("flash-next", "5090", 40.0), ("flash-next", "2x3090", 32.0)] {
+        let (model, mut rig) = (stand_in(model), rig(name));
+        let ample = plan(&model, &Rig { ram: Ram { gib: 128.0, ..rig.ram }, ..rig.clone() }, "--context 32768");
+        rig.ram.gib = gib;
+        let short = plan(&model, &rig, "--context 32768");
+        assert_fits(&short, &rig, model.layers.len());
+        let (spare, anchored) = ((0.9 * gib - 1.0) * 1024.0, short.stages.iter().map(|it| it.anchored).sum::<usize>());
+        let unused_mib = spare - (short.ram_bytes() >> 20) as f64;
+        assert!(!short.uses_disk() && anchored > 0 && (0.0..128.0).contains(&unused_mib), "{name}: {unused_mib} MiB");
+        assert!((1.0..1.3).contains(&(short.predicted.conversation_s / ample.predicted.conversation_s)), "{name}");
+    }
 }
 
 #[test]

@@ -25,6 +25,8 @@ pub struct Cache {
     holders: Vec<Option<u32>>,
     /// The slots that neither end of the pool covers.
     live: Range<usize>,
+    /// Those whose experts RAM lacks. Their worth keeps them there.
+    anchored: Range<usize>,
     /// By layer: the live slots that hold nothing, the lowest last.
     free: Vec<Vec<u32>>,
     /// By layer: its first index in the lists by expert.
@@ -54,6 +56,7 @@ impl Cache {
             slots: Vec::new(),
             holders: Vec::new(),
             live: 0..0,
+            anchored: 0..0,
             free: shapes.iter().map(|shape| Vec::with_capacity(shape.count)).collect(),
             starts: shapes.iter().scan(0, |end, shape| Some(std::mem::replace(end, *end + shape.count))).collect(),
             places: vec![None; experts],
@@ -68,9 +71,9 @@ impl Cache {
     }
 
     /// Starts over, with these slots of the pool at address `pool`, all empty.
-    pub fn lay_out(&mut self, pool: u64, slots: Vec<Slot>, store: Option<&Store>) {
+    pub fn lay_out(&mut self, pool: u64, slots: Vec<Slot>, anchored: Range<usize>, store: Option<&Store>) {
         (self.pool, self.holders, self.live) = (pool, vec![None; slots.len()], 0..slots.len());
-        self.slots = slots;
+        (self.slots, self.anchored) = (slots, anchored);
         self.places.fill(None);
         self.list_free_slots();
         store.into_iter().for_each(|store| (0..self.shapes.len()).for_each(|layer| self.refresh_layer(store, layer)));
@@ -176,6 +179,7 @@ impl Cache {
     /// Frees an expert's slot, which is then the next that `reserve` gives out.
     pub fn evict(&mut self, store: &Store, layer: usize, expert: u32) {
         let slot = self.places[self.starts[layer] + expert as usize].take().expect("the expert has a slot");
+        assert!(!self.anchored.contains(&(slot as usize)), "an anchored expert has nowhere else to be");
         self.holders[slot as usize] = None;
         self.set_entry(layer, expert, store.entry(layer, expert));
         if self.live.contains(&(slot as usize)) {
@@ -198,6 +202,7 @@ impl Cache {
             if let Some(Tier { popularity, .. }) = tier {
                 order.sort_by(|&a, &b| popularity.worth(layer, b).total_cmp(&popularity.worth(layer, a)));
             }
+            self.put_anchored_slots_first(layer);
             for expert in order.into_iter().take(self.free_slots(layer)) {
                 let read = |offset, out: &mut [u8]| read_expert(experts, expert as usize, offset, out);
                 let to = self.reserve(layer, expert);
@@ -210,6 +215,11 @@ impl Cache {
             }
         }
         Ok(())
+    }
+
+    /// For `reserve` to give them out next, to the experts that are worth most.
+    fn put_anchored_slots_first(&mut self, layer: usize) {
+        self.free[layer].sort_by_key(|&slot| self.anchored.contains(&(slot as usize)));
     }
 
     fn slots_within(&self, addresses: Range<u64>) -> Range<usize> {

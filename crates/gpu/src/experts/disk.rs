@@ -4,9 +4,20 @@
 //! and first gives up what the card has too.
 
 use esker_device::Result;
+use esker_plan::LEAST_IN_RAM;
 use esker_plan::cache::Popularity;
 
 use super::{Cache, Tier};
+
+/// Picks a layer's `count` most popular experts to stay on the card for good. Its first are left out: a row of zeros
+/// uses those, and the start tries the hand-shake with one. Returns how many it has picked.
+pub fn anchor(popularity: &mut Popularity, layer: usize, all: usize, count: usize) -> usize {
+    let mut order: Vec<u32> = (LEAST_IN_RAM as u32..all as u32).collect();
+    order.sort_by(|&a, &b| popularity.worth(layer, b).total_cmp(&popularity.worth(layer, a)));
+    order.truncate(count);
+    order.iter().for_each(|&expert| popularity.anchor(layer, expert));
+    order.len()
+}
 
 /// The experts with which a layer's places start: the most popular after those that will be on the card.
 pub fn first_holders(popularity: &Popularity, layer: usize, [all, on_card, places]: [usize; 3]) -> Vec<u32> {

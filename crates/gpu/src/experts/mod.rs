@@ -16,7 +16,7 @@ mod vacancies;
 use std::io;
 
 pub use cache::{Cache, SlotLending};
-pub use disk::first_holders;
+pub use disk::{anchor, first_holders};
 use esker_model::{Experts, FeedForward, Layer};
 use esker_plan::pool::{ALIGN, LayerExperts};
 pub use guesses::Guesses;

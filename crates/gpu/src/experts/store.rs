@@ -1,6 +1,7 @@
 //! The experts in RAM: on huge pages, and pinned layer by layer as far as allowed.
 //!
-//! Each layer has places for some or all of its experts. Those without one are read from the model's files.
+//! Each layer has places for some or all of its experts. Those without one are read from the model's files, which
+//! for an anchored one happens only when the card's pool is made.
 //! A mapped store has no RAM of its own: each expert's place is in its file, whose pages the system caches.
 
 use std::io;
@@ -8,14 +9,12 @@ use std::io;
 use esker_device::{Cores, Error, Result};
 use esker_model::{Experts, Layer};
 use esker_os::{HUGE_PAGE_BYTES, HugeBuffer};
+use esker_plan::LEAST_IN_RAM;
 use esker_plan::pool::LayerExperts;
 
 use super::{IN_RAM, experts_of, read_expert};
 use crate::driver::{Context, Registration};
 use crate::link::{Link, PIECE_BYTES, copy_from, fill_in_parallel};
-
-/// A layer keeps at least a row's experts, if it has so many.
-const LEAST_PLACES: usize = 16;
 
 struct StoredLayer {
     files: Option<Experts>,
@@ -23,6 +22,8 @@ struct StoredLayer {
     start: usize,
     /// By place.
     holders: Vec<u32>,
+    /// The number of experts that need no place, because they never leave the card.
+    anchored: usize,
     /// By expert.
     places: Vec<Option<u32>>,
     /// The first so many places are pinned.
@@ -54,16 +55,16 @@ impl Store {
     pub fn within(shapes: &[LayerExperts], most_bytes: Option<usize>) -> Vec<LayerExperts> {
         let Some(most_bytes) = most_bytes.filter(|&most| most < Self::bytes(shapes)) else { return shapes.to_vec() };
         let share = most_bytes.saturating_sub(shapes.len() * HUGE_PAGE_BYTES) as f64 / Self::bytes(shapes) as f64;
-        let places = |all: usize| ((all as f64 * share) as usize).max(LEAST_PLACES).min(all);
+        let places = |all: usize| ((all as f64 * share) as usize).max(LEAST_IN_RAM).min(all);
         shapes.iter().map(|shape| LayerExperts { count: places(shape.count), ..*shape }).collect()
     }
 
-    /// Fills the places that `room` counts. `choose` gives so many of a layer's experts, and `progress` gets the bytes
-    /// of each layer as it is read.
+    /// Fills the places that `room` counts. `choose` gives so many of a layer's experts, and how many are anchored. `progress`
+    /// gets the bytes of each layer as it is read.
     pub fn load(
         layers: &[Layer],
         room: &[LayerExperts],
-        choose: impl Fn(usize, usize) -> Vec<u32>,
+        mut choose: impl FnMut(usize, usize) -> (Vec<u32>, usize),
         cores: &dyn Cores,
         mut progress: impl FnMut(usize),
     ) -> Result<Self> {
@@ -73,13 +74,22 @@ impl Store {
         let (mut stored, mut start) = (Vec::new(), 0);
         for (index, (layer, &shape)) in layers.iter().zip(room).enumerate() {
             let (LayerExperts { count, bytes_each }, files) = (shape, experts_of(layer).cloned());
-            let (mut holders, mut places) =
+            let ((mut holders, anchored), mut places) =
                 (choose(index, count), vec![None; files.as_ref().map_or(0, Experts::count)]);
             holders.sort_unstable();
             (0..).zip(&holders).for_each(|(place, &expert)| places[expert as usize] = Some(place));
             let is_off_link = vec![false; places.len()];
-            let layer =
-                StoredLayer { files, bytes_each, start, holders, places, pinned: 0, registration: None, is_off_link };
+            let layer = StoredLayer {
+                files,
+                bytes_each,
+                start,
+                holders,
+                anchored,
+                places,
+                pinned: 0,
+                registration: None,
+                is_off_link,
+            };
             if count > 0 {
                 let read = |offset: usize, out: &mut [u8]| layer.read(layer.holders[offset / bytes_each], 0, out);
                 fill_in_parallel(cores, &mut buffer[start..][..count * bytes_each], 0, bytes_each, &read)?;
@@ -93,7 +103,8 @@ impl Store {
 
     pub fn mapped(layers: &[Layer], shapes: &[LayerExperts], cores: &dyn Cores) -> Result<Self> {
         let none: Vec<_> = shapes.iter().map(|&shape| LayerExperts { count: 0, ..shape }).collect();
-        let mut store = Self { is_mapped: true, ..Self::load(layers, &none, |_, _| Vec::new(), cores, |_| {})? };
+        let mut store =
+            Self { is_mapped: true, ..Self::load(layers, &none, |_, _| Default::default(), cores, |_| {})? };
         for layer in &mut store.layers {
             layer.holders.extend(0..layer.places.len() as u32);
             layer.places = layer.holders.iter().copied().map(Some).collect();
@@ -138,9 +149,14 @@ impl Store {
         1.0 - self.pinned_bytes() as f64 / self.held_bytes() as f64
     }
 
-    /// Of the experts that have no place.
+    /// Of the experts that have no place, and may need one.
     pub fn lacking_bytes(&self) -> usize {
-        self.layers.iter().map(|layer| (layer.places.len() - layer.holders.len()) * layer.bytes_each).sum()
+        let absent = self.layers.iter().map(|layer| (layer.places.len() - layer.holders.len()) * layer.bytes_each);
+        absent.sum::<usize>() - self.anchored_bytes()
+    }
+
+    pub fn anchored_bytes(&self) -> usize {
+        self.layers.iter().map(|layer| layer.anchored * layer.bytes_each).sum()
     }
 
     /// The layer's experts that have a place, in the order of their places.

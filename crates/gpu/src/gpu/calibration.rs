@@ -1,10 +1,11 @@
 //! What a card finds out, mostly at its start, about experts that it lacks.
 
 use bytemuck::Zeroable;
-use esker_device::{Op, Result, Row, Step};
+use esker_device::{Input, Op, Result, Row, Step};
 
 use super::{Gpu, expert_block};
 use crate::driver::Event;
+use crate::entry::Entry;
 use crate::experts::{IN_RAM, experts_of};
 use crate::products::Job;
 use crate::scratch::Pass;
@@ -49,6 +50,8 @@ impl Gpu {
             ..Step::default()
         };
         self.describe(&step)?;
+        let zeros = vec![0.0; self.model.residual_width()];
+        self.exchange.enter(&Entry { model: &self.model, step: &step, input: Input::Residual(&zeros) });
         // As long as a real step, since a tool may let short launches return and make long ones block.
         self.launch(&step, &vec![Op::Experts(layer); 3 * self.blocks.layers.len()], &self.lone_row())?;
         self.finish()?;

@@ -34,12 +34,19 @@ pub fn pool_demand<'a>(
         staging_bytes: 2 * shapes.iter().map(|shape| shape.count * shape.bytes_each).max().unwrap_or(0),
         layers: shapes,
         most_slots: options.most_cached_experts.unwrap_or(usize::MAX),
+        anchored: options.anchored,
     }
+}
+
+/// Each layer's places, if the experts do not all stay on the card.
+pub fn room_in_ram(shapes: &[LayerExperts], options: &Options) -> Vec<LayerExperts> {
+    let unanchored = shapes.iter().map(|it| LayerExperts { count: it.count.saturating_sub(options.anchored), ..*it });
+    Store::within(&Vec::from_iter(unanchored), options.expert_ram_bytes)
 }
 
 /// If the experts do not all stay on the card.
 pub fn expert_ram_bytes(shapes: &[LayerExperts], options: &Options) -> usize {
-    if options.maps_experts { 0 } else { Store::bytes(&Store::within(shapes, options.expert_ram_bytes)) }
+    if options.maps_experts { 0 } else { Store::bytes(&room_in_ram(shapes, options)) }
 }
 
 pub fn usable_ram_bytes(options: &Options) -> usize {

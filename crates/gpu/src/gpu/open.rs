@@ -14,7 +14,7 @@ use esker_plan::pool::{Layout, Slot};
 use super::decode::{Uses, most_recordings};
 use super::drafting::Drafting;
 use super::faults::Cutting;
-use super::fit::Fit;
+use super::fit::{Fit, room_in_ram};
 use super::footprint::Work;
 use super::handover::Handover;
 use super::pace::Pace;
@@ -49,6 +49,9 @@ pub struct Options {
     pub ram_bytes: Option<usize>,
     /// The most that the experts' copy in RAM takes. Those that it lacks are read from the disk when they are wanted.
     pub expert_ram_bytes: Option<usize>,
+    /// So many of each layer's experts never leave the card, and that copy leaves them out. They are within
+    /// `most_cached_experts`, leave at least `LEAST_IN_RAM` of each layer's, and are none with `maps_experts`.
+    pub anchored: usize,
     /// Makes no such copy: missed experts are used from the model's mapped files.
     pub maps_experts: bool,
     pub pinned_bytes: Option<usize>,
@@ -82,6 +85,8 @@ pub struct Summary {
     pub experts_in_ram_bytes: usize,
     /// Those that RAM lacks, though the card may have some.
     pub experts_on_disk_bytes: usize,
+    /// Those that RAM lacks because they never leave the card, though others do.
+    pub anchored_bytes: usize,
     pub pinned_bytes: usize,
     pub chunk: usize,
     /// Beyond so many tokens, pages go to RAM.
@@ -168,7 +173,7 @@ impl Gpu {
         let head_start = work.address() + decode_sizes.bytes() as u64;
         let logits = head_start + head_sizes.bytes() as u64;
 
-        let room = Store::within(&shapes, options.expert_ram_bytes);
+        let room = room_in_ram(&shapes, options);
         let in_ram = if layout.permanent || options.maps_experts {
             0
         } else {
@@ -245,10 +250,15 @@ impl Gpu {
         if needs_tier {
             self.load_tier(&layout.slots, loaded)?;
         }
-        self.cache.lay_out(self.pool.address(), layout.slots, self.tier.as_ref().map(|tier| &tier.store));
+        self.cache.lay_out(
+            self.pool.address(),
+            layout.slots,
+            layout.anchored,
+            self.tier.as_ref().map(|tier| &tier.store),
+        );
         if let Some(tier) = &mut self.tier {
             // Where RAM lacks experts, it holds those for which their layer has no slot.
-            let may_lend = self.blocks.draft.is_some() && tier.store.lacking_bytes() == 0;
+            let may_lend = self.blocks.draft.is_some() && tier.store.lacking_bytes() + tier.store.anchored_bytes() == 0;
             tier.lending = may_lend.then(|| SlotLending::new(&self.cache));
         }
         self.link.stream.synchronize()?;
@@ -263,12 +273,12 @@ impl Gpu {
     fn load_tier(&mut self, slots: &[Slot], loaded: &mut dyn FnMut(usize)) -> Result<()> {
         let (layers, shapes) = (&self.model.layers[self.blocks.range.clone()], &self.cache.shapes);
         let profile = Profile::new(self.options.cache_folder.as_deref(), &self.model, layers);
-        let popularity = profile.load(shapes);
+        let (mut popularity, room) = (profile.load(shapes), room_in_ram(shapes, &self.options));
         let choose = |layer: usize, places| {
             let on_card = slots.iter().filter(|slot| slot.layer == layer).count();
-            experts::first_holders(&popularity, layer, [shapes[layer].count, on_card, places])
+            let anchored = experts::anchor(&mut popularity, layer, shapes[layer].count, self.options.anchored);
+            (experts::first_holders(&popularity, layer, [shapes[layer].count, on_card, places]), anchored)
         };
-        let room = Store::within(shapes, self.options.expert_ram_bytes);
         let store = if self.options.maps_experts {
             Store::mapped(layers, shapes, &*self.cores)
         } else {
@@ -301,7 +311,7 @@ impl Gpu {
             let held = store.held_bytes();
             (summary.experts_in_ram_bytes, summary.experts_on_disk_bytes) =
                 if store.is_mapped { (0, held) } else { (held, store.lacking_bytes()) };
-            summary.pinned_bytes = store.pinned_bytes();
+            (summary.anchored_bytes, summary.pinned_bytes) = (store.anchored_bytes(), store.pinned_bytes());
         }
         Ok(())
     }

@@ -42,6 +42,15 @@ fn guessed_experts_arrive_and_change_no_bit() {
 }
 
 #[test]
+fn steps_guess_though_ram_lacks_the_anchored_experts() {
+    let mut shape = Shape { layers: 4, ..Shape::SMALL_MOE };
+    shape.experts.as_mut().unwrap().count = 24;
+    let model = shape.build(Formats::PUBLISHED, 1);
+    let (residuals, counters) = decode(&rig(86), &model, &Options { anchored: 6, ..caching(32, Some(1.0)) }, 1);
+    assert!(residuals == decode(&rig(86), &model, &Options::default(), 1).0 && counters.guessed > 0, "{counters:?}");
+}
+
+#[test]
 fn nothing_is_guessed_where_the_link_may_not_or_cannot_bring_it() {
     let model = Shape { layers: 4, ..Shape::SMALL_MOE }.build(Formats::PUBLISHED, 1);
     for options in [caching(8, Some(0.0)), Options { pinned_bytes: Some(0), ..caching(8, None) }] {

@@ -210,7 +210,7 @@ fn a_card_too_small_for_the_context_keeps_what_fits_and_takes_ram_only_when_it_m
     let whole = open(&rig, &model, &longest(), &Options::default()).unwrap().summary().clone();
     assert_eq!(whole.resident_tokens, 1 << 18);
 
-    let (rig, cap) = (crate::rig(86), (least_cap_mib(&model, &longest()) + 1) * MIB);
+    let (rig, cap) = (crate::rig(86), (least_cap_mib(&model, &longest(), &Options::default()) + 1) * MIB);
     let options = Options { vram_bytes: Some(cap), ..Options::default() };
     let mut gpu = open(&rig, &model, &longest(), &options).unwrap();
     assert!(cap + 64 * MIB < whole.vram_bytes && gpu.summary().resident_tokens == 512, "{:?}", gpu.summary());

@@ -143,8 +143,8 @@ fn a_refused_pin_costs_only_speed() {
 }
 
 /// The least cap that opens, from the refusal of one that does not.
-fn least_cap_mib(model: &Model, capacity: &Capacity) -> usize {
-    let (rig, options) = (rig(86), Options { vram_bytes: Some(MIB), ..Options::default() });
+fn least_cap_mib(model: &Model, capacity: &Capacity, options: &Options) -> usize {
+    let (rig, options) = (rig(86), Options { vram_bytes: Some(MIB), ..options.clone() });
     let Err(Error::Memory(message)) = open(&rig, model, capacity, &options) else { panic!("1 MiB was not refused") };
     assert!(message.contains("offers 1 MiB") && message.contains("raise --vram-mib"), "{message}");
     assert!(rig.peak_bytes(0) < FakeCard::new(86).context_bytes + 16 * MIB as u64, "it allocated before it refused");
@@ -158,7 +158,7 @@ fn pages_and_scratch_borrow_from_the_cache_within_the_cap() {
     let schedule =
         Schedule::new(shape.vocabulary).decode(0, 2).step(&[(0, 150)]).fork(0, 1).decode(1, 3).step(&[(1, 20)]);
     let answers = Answers::compute(&shape.build(Formats::PUBLISHED, 1), schedule).unwrap();
-    let (rig, cap) = (rig(86), (least_cap_mib(answers.model(), &answers.capacity()) + 1) * MIB);
+    let (rig, cap) = (rig(86), (least_cap_mib(answers.model(), &answers.capacity(), &Options::default()) + 1) * MIB);
     let options = Options { vram_bytes: Some(cap), ..Options::default() };
     let cached_at_first = open(&rig, answers.model(), &answers.capacity(), &options).unwrap().counters().experts_cached;
     let counters = judge(&rig, &answers, &options);

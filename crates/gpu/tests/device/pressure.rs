@@ -57,6 +57,23 @@ fn the_expert_cache_follows_the_budget_down_and_up_and_changes_no_bit() {
     after(0, 24..25);
 }
 
+#[test]
+fn a_card_that_must_shrink_anchors_the_experts_for_which_ram_has_no_room() {
+    let mut shape = Shape { layers: 4, ..Shape::SMALL_MOE };
+    shape.experts.as_mut().unwrap().count = 48;
+    let model = shape.build(Formats::PUBLISHED, 1);
+    let answers = Answers::compute(&model, Schedule::new(shape.vocabulary).decode(0, 3).step(&[(0, 20)])).unwrap();
+    let budget = Arc::new(Budget((1 << 40).into()));
+    let options = Options { anchored: 12, vram_budget: Some(budget.clone()), ..Options::default() };
+    let mut gpu = open(&rig(86), &model, &answers.capacity(), &options).unwrap();
+    for spare_bytes in [0, -(1 << 40), 8 << 20] {
+        budget.0.store(spare_bytes, Relaxed);
+        gpu.rest();
+        assert!(answers.judge(&mut gpu).unwrap().passes());
+        assert_eq!(gpu.summary().anchored_bytes > 0, spare_bytes != 0);
+    }
+}
+
 fn forking() -> Answers {
     let model = Shape::SMALL_MOE.build(Formats::PUBLISHED, 1);
     let schedule = Schedule::new(model.vocabulary()).step(&[(0, 3)]).fork(0, 1).decode(1, 2).decode(0, 2);

@@ -37,7 +37,10 @@ fn shelved_states_leave_their_room_to_experts_if_any_want_it_and_ram_can_be_pinn
     let schedule = (1..7).fold(Schedule::new(shape.vocabulary).step(&[(0, 2)]), |it, to| it.fork(0, to));
     let answers = Answers::compute(&shape.build(Formats::PUBLISHED, 1), schedule.decode(0, 8)).unwrap();
     let (model, capacity) = (answers.model(), answers.capacity());
-    let capped = Options { vram_bytes: Some((least_cap_mib(model, &capacity) + 5) * MIB), ..Options::default() };
+    let capped = Options {
+        vram_bytes: Some((least_cap_mib(model, &capacity, &Options::default()) + 5) * MIB),
+        ..Options::default()
+    };
     let outcome = |options: &Options, refused_pin: Option<u64>| {
         let rig = rig(86);
         let mut gpu = open(&rig, model, &capacity, options).unwrap();

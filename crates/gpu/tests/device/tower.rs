@@ -85,7 +85,7 @@ fn crowded() -> (Model, TowerAnswers, Options) {
     shape.experts.as_mut().unwrap().count = 16;
     let model = shape.build(Formats::PUBLISHED, 1);
     let picture = picture(TowerShape { blocks: 4, ..TowerShape::SMALL }, Format::Q8_0, Cells { rows: 3, cols: 4 });
-    let vram_bytes = Some((least_cap_mib(&model, &capacity(&model)) + 3) * MIB);
+    let vram_bytes = Some((least_cap_mib(&model, &capacity(&model), &Options::default()) + 3) * MIB);
     let options = Options { vram_bytes, link_fraction: Some(1.0), tower: Some(load(&picture)), ..Options::default() };
     (model, picture, options)
 }

@@ -32,6 +32,8 @@ const NEGLIGIBLE: f32 = 1e-9;
 pub(super) struct Usage {
     /// By expert: the weights of the tokens that used it.
     sums: Vec<Scales>,
+    /// By expert: 0, or for one that must stay on the card more than any other's worth.
+    bonuses: Vec<f32>,
     /// The weights of all tokens.
     total: Scales,
     /// The weight of the latest token, and its ratio to the one before.
@@ -43,13 +45,16 @@ pub(super) struct Usage {
 pub(super) struct Estimate<'a> {
     sums: &'a [Scales],
     factors: Scales,
+    bonuses: &'a [f32],
+    /// 1 if they count, or else 0.
+    bonus_factor: f32,
 }
 
 impl Estimate<'_> {
     #[inline]
     pub fn of(&self, expert: u32) -> f32 {
         let terms: Scales = from_fn(|s| self.sums[expert as usize][s] * self.factors[s]);
-        (terms[0] + terms[2]) + (terms[1] + terms[3])
+        (terms[0] + terms[2]) + (terms[1] + terms[3]) + self.bonus_factor * self.bonuses[expert as usize]
     }
 }
 
@@ -58,7 +63,7 @@ impl Usage {
         // Starting as if after some tokens that used nothing keeps the first few from looking like a trend.
         let total = MEMORY_TOKENS.map(|tokens| tokens.min(8.0));
         let growth = MEMORY_TOKENS.map(|tokens| (1.0 / tokens).exp());
-        Self { sums: vec![[0.0; 4]; experts], total, weight: [1.0; 4], growth }
+        Self { sums: vec![[0.0; 4]; experts], bonuses: vec![0.0; experts], total, weight: [1.0; 4], growth }
     }
 
     pub fn experts(&self) -> usize {
@@ -95,7 +100,11 @@ impl Usage {
 
     #[inline]
     pub fn worth(&self) -> Estimate<'_> {
-        self.estimate(WORTH_MIX)
+        Estimate { bonus_factor: 1.0, ..self.estimate(WORTH_MIX) }
+    }
+
+    pub fn anchor(&mut self, expert: u32) {
+        self.bonuses[expert as usize] = f32::MAX;
     }
 
     /// By expert: the share of tokens that used it in the long run.
@@ -114,7 +123,12 @@ impl Usage {
 
     #[inline]
     fn estimate(&self, mix: Scales) -> Estimate<'_> {
-        Estimate { sums: &self.sums, factors: from_fn(|s| mix[s] / self.total[s]) }
+        Estimate {
+            sums: &self.sums,
+            factors: from_fn(|s| mix[s] / self.total[s]),
+            bonuses: &self.bonuses,
+            bonus_factor: 0.0,
+        }
     }
 
     fn next_weight(&mut self) -> Scales {

@@ -134,8 +134,9 @@ impl DecodeMisses {
     }
 
     /// The hit rate, the mean seconds that a layer waits, and the link's share. The layer takes `busy` seconds besides.
-    pub fn expect(&self, cached: f64, expert_bytes: f64, busy: f64) -> [f64; 3] {
-        let hits = hit_rate(cached, self.odds);
+    /// The `anchored` part of the `cached` share counts as picked by chance, which it is at a model's first start.
+    pub fn expect(&self, [cached, anchored]: [f64; 2], expert_bytes: f64, busy: f64) -> [f64; 3] {
+        let hits = anchored + (1.0 - anchored) * hit_rate(((cached - anchored) / (1.0 - anchored)).max(0.0), self.odds);
         let misses = (1.0 - hits) * self.used as f64;
         if misses <= 0.0 {
             return [hits, 0.0, 0.0];

@@ -60,6 +60,8 @@ pub struct StageCosts {
     pub chunk: f64,
     /// The largest share of the experts that may be cached.
     pub most_cached: f64,
+    /// The share of the experts that never leaves the card, if others do.
+    pub anchored: f64,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -157,7 +159,7 @@ impl StageCosts {
         let fetches = if self.in_ram(depth) > 0.0 { work.sparse_layers } else { 0.0 };
         let kernels = (work.launches + fetches) * card.kernel_seconds;
         let busy = (memory + kernels) / work.expert_layers.max(1.0);
-        let [hit_rate, wait, link_share] = self.misses.expect(cached, expert_bytes, busy);
+        let [hit_rate, wait, link_share] = self.misses.expect([cached, self.anchored], expert_bytes, busy);
         let disk = work.expert_layers * token_disk_seconds(cached, self.used, expert_bytes, host);
         let stops = if host.in_ram < 1.0 { work.expert_layers } else { 0.0 };
         TokenSeconds {
