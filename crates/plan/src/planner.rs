@@ -5,7 +5,7 @@ use std::rc::Rc;
 use crate::cost::{CardRates, DecodeMisses, HostRates};
 use crate::offers::{self, Offer};
 use crate::rig::Gpu;
-use crate::search::{Found, Search};
+use crate::search::{Found, RamNeeds, Search};
 use crate::shape::Work;
 use crate::site::{Card, Site, least_share_in_ram};
 use crate::{Conversation, Forecast, MIB, Plan, Predicted, Refusal, Rig, Shape, Sizes, Wishes};
@@ -104,16 +104,23 @@ impl<'a> Planner<'a> {
         // Only once the stages are known is it known how much RAM their experts get.
         let settle =
             |found: Found| Found { cost: self.describe(offers, wishes, context, &found).cost(wishes.aim), ..found };
-        let search = || Search::new(&cards, wishes, Some(ram));
-        let in_ram = search().anchoring().cheapest(bound).and_then(|found| {
+        let mut search = Search::new(&cards, wishes, Some(ram));
+        search.needs = if wishes.maps_experts { RamNeeds::Copies } else { RamNeeds::Anchoring };
+        let in_ram = search.cheapest(bound).and_then(|found| {
             let plan = self.describe(offers, wishes, context, &found);
             if plan.stages.iter().all(|stage| stage.anchored == 0) {
                 return Some(found);
             }
             let anchoring = Some(settle(found)).filter(|found| found.cost < bound);
-            search().cheapest(anchoring.as_ref().map_or(bound, |found| found.cost)).or(anchoring)
+            search.needs = RamNeeds::Copies;
+            search.cheapest(anchoring.as_ref().map_or(bound, |found| found.cost)).or(anchoring)
         });
         let bound = in_ram.as_ref().map_or(bound, |found| found.cost);
+        search.needs = RamNeeds::None;
+        if search.cheapest(bound).is_none() {
+            // The disk is no better than more RAM.
+            return in_ram;
+        }
         let cards = self.cards(offers, wishes, context, self.host(wishes, experts, (ram as f64).min(experts - 1.0)));
         let on_disk = Search::new(&cards, wishes, Some(ram)).cheapest(f64::INFINITY).map(settle);
         on_disk.filter(|found| found.cost < bound).or(in_ram)

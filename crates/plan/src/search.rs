@@ -26,7 +26,8 @@ struct Cost {
     /// The later spans through the slowest stage, and through the host, which all share.
     slowest: f64,
     host: f64,
-    ram_bytes: usize,
+    /// With no expert anchored, and with as many as can be.
+    ram_bytes: [usize; 2],
 }
 
 impl Cost {
@@ -35,7 +36,7 @@ impl Cost {
             sum: self.sum + next.sum,
             slowest: self.slowest.max(next.slowest),
             host: self.host + next.host,
-            ram_bytes: self.ram_bytes + next.ram_bytes,
+            ram_bytes: [0, 1].map(|index| self.ram_bytes[index] + next.ram_bytes[index]),
         }
     }
 
@@ -48,7 +49,8 @@ impl Cost {
     }
 
     fn beats(&self, other: &Self) -> bool {
-        self.sum <= other.sum && self.pace() <= other.pace() && self.ram_bytes <= other.ram_bytes
+        let takes_less = self.ram_bytes[0] <= other.ram_bytes[0] && self.ram_bytes[1] <= other.ram_bytes[1];
+        self.sum <= other.sum && self.pace() <= other.pace() && takes_less
     }
 }
 
@@ -76,6 +78,16 @@ struct Partial {
     stages: Vec<Placed>,
 }
 
+/// What stages count as needing.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum RamNeeds {
+    /// All experts of a card from which any can leave.
+    Copies,
+    /// Only those that it cannot anchor. What anchoring costs in misses is left out.
+    Anchoring,
+    None,
+}
+
 pub(crate) struct Search<'a> {
     cards: &'a [Card<'a>],
     wishes: &'a Wishes,
@@ -83,7 +95,9 @@ pub(crate) struct Search<'a> {
     conversation: Conversation,
     /// `None` if any plan fits it.
     ram_bytes: Option<usize>,
-    anchors: bool,
+    /// It may change between searches, which then share their prices.
+    pub needs: RamNeeds,
+    tables: OnceCell<Vec<Table>>,
     /// By card, first layer and last layer.
     sites: Vec<OnceCell<Site<'a>>>,
 }
@@ -107,14 +121,10 @@ impl<'a> Search<'a> {
             layers,
             conversation: Conversation::within(context),
             ram_bytes,
-            anchors: false,
+            needs: RamNeeds::Copies,
+            tables: OnceCell::new(),
             sites: std::iter::repeat_with(OnceCell::new).take(cards.len() * layers * layers).collect(),
         }
-    }
-
-    /// Lets each stage anchor as many experts as it can. What that costs in misses is left out.
-    pub fn anchoring(self) -> Self {
-        Self { anchors: !self.wishes.maps_experts, ..self }
     }
 
     /// The spans to try, as the engine would have them.
@@ -130,13 +140,22 @@ impl<'a> Search<'a> {
     /// The cheapest plan that costs less than `bound`.
     pub fn cheapest(&self, mut bound: f64) -> Option<Found> {
         let (count, mut best) = (self.cards.len(), None);
-        for span in Self::spans(self.wishes, self.cards[0].context) {
-            let mut table = Table { span, options: vec![OnceCell::new(); self.sites.len()], rest: Vec::new() };
-            table.rest = self.least_sums(&table);
+        let table = |span| {
+            let table = Table { span, options: vec![OnceCell::new(); self.sites.len()], rest: Vec::new() };
+            Table { rest: self.least_sums(&table), ..table }
+        };
+        let tables = || Self::spans(self.wishes, self.cards[0].context).into_iter().map(table).collect();
+        for table @ &Table { span, .. } in self.tables.get_or_init(tables) {
             for last in if self.wishes.fixes_cards() { count - 1 } else { 0 }..count {
-                if let Some(Partial { cost, stages }) = self.ending_with(last, &table, bound) {
+                if let Some(Partial { cost, stages }) = self.ending_with(last, table, bound) {
                     (best, bound) = (
-                        Some(Found { span, stages, peer: None, anchors: self.anchors, cost: cost.total() }),
+                        Some(Found {
+                            span,
+                            stages,
+                            peer: None,
+                            anchors: self.needs == RamNeeds::Anchoring,
+                            cost: cost.total(),
+                        }),
                         cost.total(),
                     );
                 }
@@ -212,9 +231,15 @@ impl<'a> Search<'a> {
     }
 
     fn extend(&self, from: &[Partial], placed: &Placed, added: Cost, bound: f64, front: &mut Vec<Partial>) {
+        let ram_bytes = match self.needs {
+            RamNeeds::Copies => added.ram_bytes[0],
+            RamNeeds::Anchoring => added.ram_bytes[1],
+            RamNeeds::None => 0,
+        };
+        let added = Cost { ram_bytes: [ram_bytes; 2], ..added };
         for partial in from {
             let cost = partial.cost.then(added);
-            let is_hopeless = cost.total() >= bound || self.ram_bytes.is_some_and(|most| cost.ram_bytes > most);
+            let is_hopeless = cost.total() >= bound || self.ram_bytes.is_some_and(|most| cost.ram_bytes[0] > most);
             if !is_hopeless && !front.iter().any(|other| other.cost.beats(&cost)) {
                 front.retain(|other| !cost.beats(&other.cost));
                 front.push(Partial { cost, stages: [&partial.stages[..], std::slice::from_ref(placed)].concat() });
@@ -232,7 +257,7 @@ impl<'a> Search<'a> {
                 options.push((fit.chunk, cost));
             }
             // Each halving frees half as much as the last and costs twice as much, so only RAM can still be gained.
-            if is_beaten && cost.ram_bytes == 0 {
+            if is_beaten && cost.ram_bytes[0] == 0 {
                 break;
             }
         }
@@ -248,14 +273,14 @@ impl<'a> Search<'a> {
             [colds * cold_spans.first, turns * turn_spans.first],
             [colds * cold_spans.later, turns * turn_spans.later],
         );
-        let fit = &if self.anchors { site.anchoring(*fit, 1.0) } else { *fit };
+        let ram_bytes = |_| [*fit, site.anchoring(*fit, 1.0)].map(|fit| site.ram_bytes(&fit));
         Cost {
             sum: first[0] * cold.total()
                 + first[1] * turn.total()
                 + tokens * costs.reply_token(depth as f64, [cold, turn]),
             slowest: later[0] * cold.total() + later[1] * turn.total(),
             host: later[0] * cold.host + later[1] * turn.host,
-            ram_bytes: if self.ram_bytes.is_some() { site.ram_bytes(fit) } else { 0 },
+            ram_bytes: self.ram_bytes.map_or([0; 2], ram_bytes),
         }
     }
 }

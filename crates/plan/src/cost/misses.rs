@@ -45,8 +45,8 @@ fn hit_rate(cached: f64, odds: f64) -> f64 {
 /// Each number of successes in so many trials, with its chance.
 fn binomial(trials: usize, chance: f64) -> impl Iterator<Item = (usize, f64)> {
     (0..=trials).scan(1.0, move |ways, count| {
-        let own = *ways * chance.powi(count as i32) * (1.0 - chance).powi((trials - count) as i32);
-        *ways *= (trials - count) as f64 / (count + 1) as f64;
+        let own = *ways * (1.0 - chance).powi((trials - count) as i32);
+        *ways *= chance * (trials - count) as f64 / (count + 1) as f64;
         Some((count, own))
     })
 }
