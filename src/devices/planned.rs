@@ -118,6 +118,7 @@ fn open_stages(
             anchored: stage.anchored,
             maps_experts: options.mmap_experts,
             pinned_bytes: stage.most_pinned_bytes,
+            shelf_bytes: Some(stage.spare_pinned_bytes),
             link_fraction: fixed.link_fraction,
             most_cached_experts: fixed.most_cached_experts,
             chunk: Some(stage.chunk),

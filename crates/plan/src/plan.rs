@@ -46,6 +46,8 @@ pub struct Stage {
     pub page_ram_bytes: usize,
     /// `None` if all may be pinned.
     pub most_pinned_bytes: Option<usize>,
+    /// Its part of what may still be pinned beside all stages' experts and pages.
+    pub spare_pinned_bytes: usize,
 }
 
 /// A card that holds only experts, and runs them when a decode step misses them on their own card.

@@ -174,6 +174,10 @@ impl<'a> Planner<'a> {
             stages.push(site.stage(&fit));
             forecast.stages.push((offers[placed.card].gpu, site.costs(&fit)));
         }
+        let most_pinned = offers::pinnable_bytes(self.rig).min(wishes.pinned_bytes.unwrap_or(usize::MAX));
+        let pinned = stages.iter().map(|stage| stage.ram_bytes + stage.page_ram_bytes).sum();
+        let spare_pinned = most_pinned.saturating_sub(pinned) / stages.len();
+        stages.iter_mut().for_each(|stage| stage.spare_pinned_bytes = spare_pinned);
         let peer = found.peer.zip(host.peer).and_then(|(offer, rates)| self.describe_peer(offer, rates.share, &stages));
         let predicted = forecast.predict(&Conversation::within(context));
         Plan { stages, peer, context, span, predicted, forecast, tower: None }

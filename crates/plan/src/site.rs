@@ -250,6 +250,7 @@ impl<'a> Site<'a> {
             most_resident_tokens: fit.yields_pages.then_some(fit.sequences.resident_tokens),
             page_ram_bytes: fit.sequences.ram_bytes,
             most_pinned_bytes: (pinned < 1.0).then_some((pinned * in_ram * copied_bytes) as usize),
+            spare_pinned_bytes: 0,
         }
     }
 }

@@ -38,7 +38,8 @@ fn assert_fits(plan: &Plan, rig: &Rig, layers: usize) {
         plan.stages.iter().map(|it| it.ram_bytes + it.page_ram_bytes).sum::<usize>() as f64
             <= rig.ram.gib * f64::from(1 << 30)
     );
-    assert!(rig.os == Os::Linux || plan.pinned_bytes() as f64 <= rig.ram.gib * f64::from(1 << 29));
+    let pinned = || plan.pinned_bytes() + plan.stages.iter().map(|it| it.spare_pinned_bytes).sum::<usize>();
+    assert!(rig.os == Os::Linux || pinned() as f64 <= rig.ram.gib * f64::from(1 << 29));
     for stage in &plan.stages {
         let memory = &stage.memory;
         assert_eq!(plan.gpus().iter().filter(|&&gpu| gpu == stage.gpu).count(), 1);

@@ -1,4 +1,4 @@
-//! Decode steps when RAM holds only some of the experts.
+//! Which experts RAM goes without, and decode steps when the card may lack those too.
 //!
 //! Such a step stops at each router, since no kernel may wait for a disk. RAM is then a second cache behind the card's,
 //! and first gives up what the card has too.

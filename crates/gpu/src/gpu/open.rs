@@ -54,7 +54,9 @@ pub struct Options {
     pub anchored: usize,
     /// Makes no such copy: missed experts are used from the model's mapped files.
     pub maps_experts: bool,
+    /// The most that is pinned for experts, and for shelved states.
     pub pinned_bytes: Option<usize>,
+    pub shelf_bytes: Option<usize>,
     /// The share of missed experts that crosses the link, in place of the measured best.
     pub link_fraction: Option<f64>,
     pub most_cached_experts: Option<usize>,

@@ -51,6 +51,7 @@ fn shelved_states_leave_their_room_to_experts_if_any_want_it_and_ram_can_be_pinn
     };
     let (shelving, refused) = (outcome(&capped, None), outcome(&capped, Some(1)));
     assert!((shelving.0, refused.0) == (6, 0) && shelving.1 > refused.1, "{shelving:?} {refused:?}");
+    assert_eq!(outcome(&Options { shelf_bytes: Some(0), ..capped.clone() }, None).0, 0);
     assert_eq!(outcome(&Options { pinned_bytes: Some(0), ..capped }, None).0, 0);
     assert_eq!(outcome(&Options::default(), None).0, 0);
 }
