@@ -102,16 +102,15 @@ impl<'a> Planner<'a> {
             return Search::new(&cards, wishes, None).cheapest(bound);
         }
         // Only once the stages are known is it known how much RAM their experts get.
-        let settle =
-            |found: Found| Found { cost: self.describe(offers, wishes, context, &found).cost(wishes.aim), ..found };
+        let describe = |found: &Found| self.describe(offers, wishes, context, found);
         let mut search = Search::new(&cards, wishes, Some(ram));
         search.needs = if wishes.maps_experts { RamNeeds::Copies } else { RamNeeds::Anchoring };
         let in_ram = search.cheapest(bound).and_then(|found| {
-            let plan = self.describe(offers, wishes, context, &found);
+            let plan = describe(&found);
             if plan.stages.iter().all(|stage| stage.anchored == 0) {
                 return Some(found);
             }
-            let anchoring = Some(settle(found)).filter(|found| found.cost < bound);
+            let anchoring = Some(Found { cost: plan.cost(wishes.aim), ..found }).filter(|found| found.cost < bound);
             search.needs = RamNeeds::Copies;
             search.cheapest(anchoring.as_ref().map_or(bound, |found| found.cost)).or(anchoring)
         });
@@ -122,13 +121,18 @@ impl<'a> Planner<'a> {
             return in_ram;
         }
         let cards = self.cards(offers, wishes, context, self.host(wishes, experts, (ram as f64).min(experts - 1.0)));
-        let on_disk = Search::new(&cards, wishes, Some(ram)).cheapest(f64::INFINITY).map(settle);
+        let on_disk = Search::new(&cards, wishes, Some(ram)).cheapest(f64::INFINITY);
+        let on_disk = on_disk.map(|found| Found { cost: describe(&found).cost(wishes.aim), ..found });
         on_disk.filter(|found| found.cost < bound).or(in_ram)
+    }
+
+    fn most_pinned_bytes(&self, wishes: &Wishes) -> usize {
+        offers::pinnable_bytes(self.rig).min(wishes.pinned_bytes.unwrap_or(usize::MAX))
     }
 
     /// When RAM has room for `room` bytes of the `wanted` that would go there.
     pub(crate) fn host(&self, wishes: &Wishes, wanted: f64, room: f64) -> HostRates {
-        let pinnable = offers::pinnable_bytes(self.rig).min(wishes.pinned_bytes.unwrap_or(usize::MAX)) as f64;
+        let pinnable = self.most_pinned_bytes(wishes) as f64;
         let share = |part: f64, whole: f64| if part < whole { part.max(0.0) / whole.max(1.0) } else { 1.0 };
         let (in_ram, pinned) = (share(room, wanted), share(pinnable, room.min(wanted)));
         HostRates { in_ram, pinned, ..HostRates::new(self.rig, wishes.threads, wishes.link_fraction) }
@@ -174,9 +178,8 @@ impl<'a> Planner<'a> {
             stages.push(site.stage(&fit));
             forecast.stages.push((offers[placed.card].gpu, site.costs(&fit)));
         }
-        let most_pinned = offers::pinnable_bytes(self.rig).min(wishes.pinned_bytes.unwrap_or(usize::MAX));
         let pinned = stages.iter().map(|stage| stage.ram_bytes + stage.page_ram_bytes).sum();
-        let spare_pinned = most_pinned.saturating_sub(pinned) / stages.len();
+        let spare_pinned = self.most_pinned_bytes(wishes).saturating_sub(pinned) / stages.len();
         stages.iter_mut().for_each(|stage| stage.spare_pinned_bytes = spare_pinned);
         let peer = found.peer.zip(host.peer).and_then(|(offer, rates)| self.describe_peer(offer, rates.share, &stages));
         let predicted = forecast.predict(&Conversation::within(context));
