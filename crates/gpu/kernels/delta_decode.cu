@@ -84,7 +84,7 @@ DEVICE void advance(Memory& memory, Token& token, Note* note) {
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) delta_decode(DeltaArguments a) {
+extern "C" __global__ void __launch_bounds__(THREADS, 2) delta_decode(DeltaArguments a) {
     Token* tokens = (Token*)shared_memory();
     int head = blockIdx.x, first_row = blockIdx.y, lane = threadIdx.x % 32;
     Row row = a.rows[first_row];
