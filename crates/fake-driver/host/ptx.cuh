@@ -27,13 +27,21 @@ namespace ptx {
 
 using namespace common;
 
-DEVICE u32 reversed_signs(u32 bytes) { return (__builtin_bswap32(bytes) >> 7 & 0x01010101u) * 255; }
+DEVICE u32 prmt(u32 low, u32 high, u32 selectors) {
+    const u32 bytes = __byte_perm(low, high, selectors), spread = __byte_perm(0xff00, 0, selectors >> 3 & 0x1111);
+    return (bytes & ~spread) | ((bytes >> 7 & 0x01010101u) * 255 & spread);
+}
 
 // Reads, so that an address outside the card's buffers faults.
 DEVICE void prefetch_l2(const void* global) { (void)*(const volatile u8*)global; }
 
 #if __CUDA_ARCH__ >= 610
 DEVICE int dp4a(u32 a, u32 b, int c) { return dot_bytes(a, b, c); }
+
+DEVICE u32 dp4a_unsigned(u32 a, u32 b, u32 c) {
+    for (int shift = 0; shift < 32; shift += 8) c += (a >> shift & 255) * (b >> shift & 255);
+    return c;
+}
 #endif
 
 #if __CUDA_ARCH__ >= 700

@@ -4,6 +4,7 @@
 //   word(s, h, t)  values 32 s + 16 h + 4 t ... + 3, as four signed bytes q
 //   scale(s, h)    and, where OFFSET is set, offset(s, h): a value is scale q + offset
 // SPLIT says that the two halves of a group differ in scale, and then BOUND is a power of two that no |q| exceeds.
+// CODED_SCALE says that such a scale is scale_unit() scale_code(s, h), and that a code is a whole number within 128.
 // CODED_OFFSET says that the eight groups' offsets are offset_unit() offset_code(s), and that a code is a whole number below 256.
 // PAIRED says that groups 2 p and 2 p + 1 share their bytes, and that decode_pair(p) gives both for little more than one.
 // A scale has at most 22 significant bits.
@@ -12,12 +13,12 @@
 
 constexpr u32 EACH_BYTE = 0x01010101u;
 
-// Eight words, and each half's scale and offset.
-struct Group { u32 words[8]; float scales[2], offsets[2]; };
+// Eight words, and each half's scale and offset. With CODED_SCALE the first scale is the unit.
+struct Group { u32 words[8], more_words[8]; float scales[2], offsets[2]; int scale_codes[2]; };
 
 template <int VALUES_, int BYTES_, int BOUND_ = 0, bool OFFSET_ = false, int BOOK_BYTES_ = 0> struct Block {
     static constexpr int VALUES = VALUES_, BYTES = BYTES_, BOUND = BOUND_, BOOK_BYTES = BOOK_BYTES_;
-    static constexpr bool FLOAT = false, SPLIT = BOUND_ > 0, OFFSET = OFFSET_, CODED_OFFSET = false, PAIRED = false;
+    static constexpr bool FLOAT = false, SPLIT = BOUND_ > 0, OFFSET = OFFSET_, CODED_SCALE = false, CODED_OFFSET = false, PAIRED = false;
     // Matrices start on 16 bytes, so a block is as aligned as its size.
     static constexpr int ALIGN = (BYTES & -BYTES) < 16 ? (BYTES & -BYTES) : 16;
 
@@ -61,6 +62,9 @@ template <u32 N> DEVICE u32 minus(u32 word) { return (word + (128 - N) * EACH_BY
 // Bit i of the low four goes to the bottom of byte i.
 DEVICE u32 spread_bits(u32 bits) { return (bits & 15) * 0x00204081u & EACH_BYTE; }
 
+// Negates those of four non-zero bytes that are all ones in `mask`.
+DEVICE u32 negated(u32 word, u32 mask) { return (word & ~mask) | ((0x01010100u - word) & mask); }
+
 // Negates those of four non-zero bytes whose bit is set in the low (`half` = 0) or high half of the byte `signs`.
 DEVICE u32 with_signs(u32 word, u32 signs, int half) {
 #ifdef __HIP__
@@ -68,12 +72,20 @@ DEVICE u32 with_signs(u32 word, u32 signs, int half) {
     return (word ^ ones * 255) + ones;
 #else
     // Copies of `signs`, nine bits apart, bring another of its bits to the top of each byte.
-    u32 negative = ptx::reversed_signs(signs * (half ? 0x08040201u : 0x80402010u));
-    return (word & ~negative) | ((0x01010100u - word) & negative);
+    return negated(word, ptx::prmt(signs * (half ? 0x08040201u : 0x80402010u), 0, 0x89ab));
 #endif
 }
 
 DEVICE u32 byte_of(u32 word, int i) { return __byte_perm(word, 0, 0x4440 + i); }
+
+// `factor`, which is below 256, times byte i, plus `sum`.
+DEVICE u32 add_byte_times(u32 sum, u32 word, int i, u32 factor) {
+#if __CUDA_ARCH__ >= 610
+    return ptx::dp4a_unsigned(word, factor << 8 * i, sum);
+#else
+    return sum + factor * byte_of(word, i);
+#endif
+}
 
 // Seven sign bits and the eighth that makes their count even.
 DEVICE u32 even_signs(u32 bits) { return (bits & 127) | (__popc(bits & 127) & 1) << 7; }
@@ -91,7 +103,9 @@ template <u32 T0, u32 T1, u32 T2, u32 T3> DEVICE u32 look_up(u32 word, int h) {
 #endif
 }
 
-DEVICE u32 nonlinear(u32 word, int h) { return look_up<0xbfad9881u, 0xf6eaddcfu, 0x26190d01u, 0x71594535u>(word, h); }
+constexpr u32 NONLINEAR[4] = {0xbfad9881u, 0xf6eaddcfu, 0x26190d01u, 0x71594535u};
+
+DEVICE u32 nonlinear(u32 word, int h) { return look_up<NONLINEAR[0], NONLINEAR[1], NONLINEAR[2], NONLINEAR[3]>(word, h); }
 
 DEVICE u32 doubled_fp4(u32 word, int h) { return look_up<0x03020100u, 0x0c080604u, 0xfdfeff00u, 0xf4f8fafcu>(word, h); }
 
@@ -148,7 +162,8 @@ struct Q2_0 : Block<64, 18> {
 };
 
 struct IQ4_NL : Block<32, 18> {
-    DEVICE u32 word(int, int h, int t) const { return nonlinear(word_at(2, t), h); }
+    DEVICE u32 codes(int, int t) const { return word_at(2, t); }
+    DEVICE u32 word(int s, int h, int t) const { return nonlinear(codes(s, t), h); }
     DEVICE float scale(int, int) const { return half_at(0); }
 };
 
@@ -253,11 +268,15 @@ struct Q5_K : SixBitScales<176> {
 
 // The six bits go to the top of their byte, where flipping one takes the 32 off.
 struct Q6_K : Block<256, 210, 128> {
+    static constexpr bool CODED_SCALE = true;
+
     DEVICE u32 word(int s, int h, int t) const {
         u32 low = nibbles(64 * (s / 4) + 32 * (s % 2), s / 2 % 2, 4 * h + t);
         return 4 * low + 64 * (bit_pairs(128, s, h, t) ^ 2 * EACH_BYTE);
     }
-    DEVICE float scale(int s, int h) const { return 0.25f * half_at(208) * (float)(i8)(short_at(192 + 2 * s) >> 8 * h); }
+    DEVICE float scale_unit() const { return 0.25f * half_at(208); }
+    DEVICE int scale_code(int s, int h) const { return (i8)(short_at(192 + 2 * s) >> 8 * h); }
+    DEVICE float scale(int s, int h) const { return scale_unit() * (float)scale_code(s, h); }
 };
 
 // A block that does not start on a word has its last six bytes first.
@@ -266,17 +285,17 @@ struct RegroupedQ6_K : Q6_K {
     DEVICE u32 late_short(int at) const { return *(const u16*)(codes() + at - (at >= BYTES - 6 ? BYTES / 2 * (int)lead : 0)); }
 
     DEVICE u32 word(int s, int h, int t) const {
-        const u32* words = (const u32*)codes();
-        const u32 upper = words[4 * s + t] << (4 - 4 * h), lower = words[32 + 4 * (s / 2) + t] >> 4 * (s % 2) << (2 - 2 * h);
-        return (upper & 0xf0 * EACH_BYTE) | (lower & 0x0c * EACH_BYTE);
+        const u32 own = ((const u32*)codes())[4 * s + t], pair = ((const u32*)codes())[32 + 4 * (s / 2) + t];
+        return (h ? 4 * own ^ pair * (s % 2 ? 1 : 16) : own) & 0xfc * EACH_BYTE;
     }
-    DEVICE float scale(int s, int h) const {
-        return 0.25f * half_to_float((u16)late_short(208)) * (float)(i8)(late_short(192 + 2 * s) >> 8 * h);
-    }
+    DEVICE float scale_unit() const { return 0.25f * half_to_float((u16)late_short(208)); }
+    DEVICE int scale_code(int s, int h) const { return h ? (short)late_short(192 + 2 * s) >> 8 : (i8)late_short(192 + 2 * s); }
+    DEVICE float scale(int s, int h) const { return scale_unit() * (float)scale_code(s, h); }
 };
 
 struct IQ4_XS : Block<256, 136> {
-    DEVICE u32 word(int s, int h, int t) const { return nonlinear(word_at(8 + 16 * s, t), h); }
+    DEVICE u32 codes(int s, int t) const { return word_at(8 + 16 * s, t); }
+    DEVICE u32 word(int s, int h, int t) const { return nonlinear(codes(s, t), h); }
     DEVICE float scale(int s, int) const {
         int code = (word_at(4) >> 4 * s & 15) | (short_at(2) >> 2 * s & 3) << 4;
         return half_at(0) * (float)(code - 32);
@@ -302,36 +321,41 @@ struct TQ1_0 : Block<256, 54> {
 
 // In the code-book formats, l = 2 h + t / 2 numbers the four runs of eight values in a group.
 
+template <class F> DEVICE u32 signed_half_row(const F& block, int s, int l, int t) {
+    return with_signs(((const Words2*)(block.book + 2 * block.row_times_4(s, l)))->at[t & 1], block.signs(s, l), t & 1);
+}
+
 struct IQ2_XXS : Block<256, 66, 0, false, 2048> {
-    DEVICE u32 word(int s, int h, int t) const {
-        int l = 2 * h + t / 2;
-        u32 row = byte_of(word_at(2 + 8 * s, 0), l);
-        return with_signs(book_half_row(row, t), even_signs(word_at(2 + 8 * s, 1) >> 7 * l), t & 1);
-    }
+    DEVICE u32 row_times_4(int s, int l) const { return add_byte_times(0, word_at(2 + 8 * s, 0), l, 4); }
+    DEVICE u32 signs(int s, int l) const { return even_signs(word_at(2 + 8 * s, 1) >> 7 * l); }
+    DEVICE u32 word(int s, int h, int t) const { return signed_half_row(*this, s, 2 * h + t / 2, t); }
     DEVICE float scale(int s, int) const { return half_at(0) * (0.125f + 0.25f * (float)(word_at(2 + 8 * s, 1) >> 28)); }
 };
 
 struct IQ2_XS : Block<256, 74, 64, false, 4096> {
-    DEVICE u32 word(int s, int h, int t) const {
-        u32 code = word_at(2 + 8 * s, h) >> 16 * (t / 2);
-        return with_signs(book_half_row(code & 511, t), even_signs(code >> 9), t & 1);
-    }
+    DEVICE u32 code(int s, int l) const { return word_at(2 + 8 * s, l / 2) >> 16 * (l % 2); }
+    DEVICE u32 row_times_4(int s, int l) const { return 4 * (code(s, l) & 511); }
+    DEVICE u32 signs(int s, int l) const { return even_signs(code(s, l) >> 9); }
+    DEVICE u32 word(int s, int h, int t) const { return signed_half_row(*this, s, 2 * h + t / 2, t); }
     DEVICE float scale(int s, int h) const { return half_at(0) * (0.125f + 0.25f * (float)(byte_at(66 + s) >> 4 * h & 15)); }
 };
 
 struct IQ2_S : Block<256, 82, 64, false, 8192> {
-    DEVICE u32 word(int s, int h, int t) const {
-        int l = 2 * h + t / 2;
-        u32 row = byte_of(word_at(2 + 4 * s), l) | (byte_at(66 + s) << (8 - 2 * l) & 0x300);
-        return with_signs(book_half_row(row, t), byte_of(word_at(34 + 4 * s), l), t & 1);
-    }
+    static constexpr bool CODED_SCALE = true;
+
+    DEVICE u32 row_times_4(int s, int l) const { return add_byte_times(byte_at(66 + s) << (10 - 2 * l) & 0xc00, word_at(2 + 4 * s), l, 4); }
+    DEVICE u32 signs(int s, int l) const { return add_byte_times(0, word_at(34 + 4 * s), l, 1); }
+    DEVICE u32 word(int s, int h, int t) const { return signed_half_row(*this, s, 2 * h + t / 2, t); }
+    DEVICE float scale_unit() const { return 0.125f * half_at(0); }
+    DEVICE int scale_code(int s, int h) const { return 2 * byte_at(74 + s) >> 4 * h & 30 | 1; }
     DEVICE float scale(int s, int h) const { return half_at(0) * (0.125f + 0.25f * (float)(byte_at(74 + s) >> 4 * h & 15)); }
 };
 
 struct IQ3_XXS : Block<256, 98, 0, false, 1024> {
+    DEVICE u32 seven_signs(int s, int l) const { return word_at(66 + 4 * s) >> 7 * l & 127; }
+    DEVICE u32 rows(int s, int h) const { return word_at(2 + 8 * s, h); }
     DEVICE u32 word(int s, int h, int t) const {
-        u32 signs = even_signs(word_at(66 + 4 * s) >> 7 * (2 * h + t / 2));
-        return with_signs(book_word(byte_of(word_at(2 + 8 * s, h), t)), signs, t & 1);
+        return with_signs(book_word(byte_of(rows(s, h), t)), even_signs(seven_signs(s, 2 * h + t / 2)), t & 1);
     }
     DEVICE float scale(int s, int) const { return half_at(0) * (0.25f + 0.5f * (float)(word_at(66 + 4 * s) >> 28)); }
 };
@@ -407,15 +431,20 @@ template <class F> DEVICE F view_block(const u8* aligned, u32 offset, const u8* 
     return block;
 }
 
+template <class F> DEVICE void scale_group(Group& group, const F& block, int s) {
+#pragma unroll
+    for (int h = 0; h < (F::SPLIT ? 2 : 1); h++) {
+        if constexpr (F::CODED_SCALE) group.scales[0] = block.scale_unit(), group.scale_codes[h] = block.scale_code(s, h);
+        else group.scales[h] = block.scale(s, h);
+        if constexpr (F::OFFSET) group.offsets[h] = block.offset(s, h);
+    }
+}
+
 template <class F> DEVICE Group decode_group(const F& block, int s) {
     Group group;
 #pragma unroll
     for (int i = 0; i < 8; i++) group.words[i] = block.word(s, i / 4, i % 4);
-#pragma unroll
-    for (int h = 0; h < (F::SPLIT ? 2 : 1); h++) {
-        group.scales[h] = block.scale(s, h);
-        if constexpr (F::OFFSET) group.offsets[h] = block.offset(s, h);
-    }
+    scale_group(group, block, s);
     return group;
 }
 

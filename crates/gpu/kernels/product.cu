@@ -6,13 +6,13 @@
 //
 // Defines: TOKENS, STREAMS (of the source), SHARED_BYTES, and PART_0 to PART_3, each the arguments of `Product`.
 // WHOLE_TILES among those says that the last tile is full too.
-// `products/decode.rs` chooses them all.
+// `products/decode.rs` and `products/part.rs` choose them all.
 #include "activations.cuh"
-#include "formats.cuh"
+#include "groups.cuh"
 #include "jobs.cuh"
 #include "streams.cuh"
 
-constexpr int THREADS = 256, PADDED_STREAMS = STREAMS > 4 ? 8 : STREAMS > 2 ? 4 : STREAMS;
+constexpr int PADDED_STREAMS = STREAMS > 4 ? 8 : STREAMS > 2 ? 4 : STREAMS;
 
 struct Part {
     const u8* weights;  // in a grouped part, an offset from each job's address
@@ -41,14 +41,15 @@ struct Parameters {
     u32 adds;          // to so many streams of what the outputs hold
 };
 
-template <class F, int COLS, Source SOURCE, bool GROUPED, int LANES, int SEGMENT_UNITS, int WARPS, int STAGES, bool WHOLE_TILES>
+template <class F, int COLS, Source SOURCE, bool GROUPED, int LANES, int SEGMENT_UNITS, int WARPS, int STAGES, bool WHOLE_TILES, int BOOK_COPIES>
 struct Product {
+    using G = Groups<F, BOOK_COPIES>;
     // A unit is what one lane takes at a time.
     static constexpr int UNIT = F::FLOAT ? 16 / F::BYTES : 32, UNITS = COLS / UNIT;
     static constexpr int SEGMENTS = (UNITS + SEGMENT_UNITS - 1) / SEGMENT_UNITS, TILE_ROWS = 32 / LANES;
     static constexpr int ROW_BYTES = COLS / F::VALUES * F::BYTES;
     static constexpr int SEGMENT_BYTES = SEGMENT_UNITS * UNIT / F::VALUES * F::BYTES;
-    static constexpr int TILE_BYTES = TILE_ROWS * SEGMENT_BYTES;
+    static constexpr int TILE_BYTES = TILE_ROWS * SEGMENT_BYTES, LAST_SEGMENT_BYTES = ROW_BYTES - (SEGMENTS - 1) * SEGMENT_BYTES;
     static constexpr bool ALIGNED = TILE_BYTES % 16 == 0 && TILE_ROWS * ROW_BYTES % 16 == 0;
     // A tile lies in its stage as it does in memory's lines of 128 bytes. Else a copy asks for each line in two parts,
     // which nearly halves what crosses the link.
@@ -56,25 +57,23 @@ struct Product {
     static constexpr int STAGE_BYTES = (TILE_BYTES + (WHOLE_LINES ? 4 : 131) + 127) / 128 * 128;
     enum { PIECES_END = TILE_BYTES + (ALIGNED ? 0 : 15) + (WHOLE_LINES ? 0 : 112) };
     static constexpr int ROUNDS = (COLS + 8 * THREADS - 1) / (8 * THREADS);
-    // With TWINS, the lanes of two rows join, and each takes two neighbouring units of both. Those share their bytes and
-    // their header, and the rows share the inputs, which halves the reads of shared memory.
-    static constexpr bool TWINS = F::PAIRED && TILE_ROWS > 1;
-    static constexpr int SIDE = TWINS ? 2 : 1, ROUND_UNITS = SIDE * SIDE * LANES;
+    // With TWINS, the lanes of two rows join, and each takes the same units of both, which so share their inputs. Units
+    // that share their bytes and their header are then taken side by side.
+    static constexpr bool TWINS = TILE_ROWS > 1 && (F::PAIRED || (!F::FLOAT && (UNITS + LANES - 1) / LANES % 2 == 0));
+    static constexpr int TEAM = TWINS ? 2 * LANES : LANES, SIDE = TWINS && F::PAIRED ? 2 : 1, ROUND_UNITS = SIDE * TEAM;
     static constexpr u32 SLICES = SOURCE == StreamNorm ? STREAMS : 1;
-    // A lane meets the same units of the inputs in every tile, and reading them from shared memory is a fifth of its work
-    // there for each token. So it holds those of as many tokens as it has registers for. Older cards have none to spare.
-    static constexpr int LANE_UNITS = SIDE * ((SEGMENT_UNITS + ROUND_UNITS - 1) / ROUND_UNITS);
+    // A lane meets the same units of the inputs in every tile, and reading them from shared memory takes as long as
+    // reading the weights. So it holds those of as many tokens as it has registers for. Older cards have none to spare.
+    static constexpr int LANE_UNITS = SIDE * ((SEGMENT_UNITS + ROUND_UNITS - 1) / ROUND_UNITS), ROW_UNITS = SEGMENTS * LANE_UNITS;
     static DEVICE constexpr int held_tokens() {
-        // A warp has one tile of a hyper-connection's matrices, and most experts have one use.
-        if (__CUDA_ARCH__ < 800 || F::FLOAT || SEGMENTS > 1 || SOURCE == StreamNorm || SOURCE == LowRank) return 0;
+        if (__CUDA_ARCH__ < 800 || F::FLOAT) return 0;
         // The regrouped formats take the fewest registers to decode.
         const bool is_q8 = F::BYTES == RegroupedQ8_0::BYTES && F::VALUES == RegroupedQ8_0::VALUES;
         const bool is_regrouped = is_q8 || (F::BYTES == RegroupedQ6_K::BYTES && !GROUPED);
-        const int for_one = TWINS || (is_q8 && SOURCE == Norm) ? 2 : 0, for_several = is_regrouped && SOURCE != Glu ? 9 : 5;
-        const int units = TOKENS == 1 ? for_one : for_several, most = GROUPED ? 1 : TOKENS;
-        return units / LANE_UNITS < most ? units / LANE_UNITS : most;
+        const int units = TOKENS == 1 ? 8 : is_regrouped && SOURCE != Glu ? 9 : 5, most = GROUPED ? 1 : TOKENS;
+        return units / ROW_UNITS < most ? units / ROW_UNITS : most;
     }
-    static constexpr int HELD = held_tokens();
+    static constexpr int HELD = held_tokens(), UNROLLED_SEGMENTS = HELD ? SEGMENTS : 1;
     static_assert(SOURCE != LowRank || TILE_ROWS >= PADDED_STREAMS, "a tile has all streams of a column");
     static_assert(SEGMENTS == 1 || TILE_ROWS == 1, "a tile is contiguous");
 
@@ -83,12 +82,12 @@ struct Product {
     struct alignas(16) RoundedRow { Words4 halves[2][COLS / 32]; GroupScale scales[COLS / 32]; };
     struct Unit { Words4 halves[2]; GroupScale scale; };
     // A lane's way to each token's inputs: their slot in shared memory, and what it holds of them.
-    struct Held { u32 slots[TOKENS]; Unit units[HELD ? LANE_UNITS : 1][HELD ? HELD : 1]; };
+    struct Held { u32 slots[TOKENS]; Unit units[HELD ? ROW_UNITS : 1][HELD ? HELD : 1]; };
     struct alignas(16) Shared {
         u8 stages[WARPS][STAGES][STAGE_BYTES];
         Duty duty;
         float squares[TOKENS][THREADS / 32], by_stream[TOKENS][MOST_STREAMS];
-        u8 book[F::BOOK_BYTES + 16];
+        alignas(16) u8 book[G::Book::BYTES + 16];
         u8 inputs[TOKENS][F::FLOAT ? 4 * COLS : sizeof(RoundedRow)];
     };
 
@@ -109,7 +108,10 @@ struct Product {
         const int before = lead_in_line(matrix + start), own = 16 * (int)(threadIdx.x % 32) - before;
         stage += own + before, matrix += start + (own - skew);
 #pragma unroll
-        for (int first = 0; first < PIECES_END; first += 512) move((first || own >= 0) && own < skew + bytes - first, stage + first, matrix + first);
+        for (int first = 0; first < PIECES_END; first += 512) {
+            const bool is_sure = WHOLE_TILES && first + 512 <= LAST_SEGMENT_BYTES * TILE_ROWS;
+            move((first || own >= 0) && (is_sure || own < skew + bytes - first), stage + first, matrix + first);
+        }
     }
 
     static DEVICE void fetch(u8* stage, const u8* weights, u32 rows, u32 tile, int segment) {
@@ -130,6 +132,7 @@ struct Product {
         const bool is_last = first_round + BATCH == ROUNDS;
         Eight x[GROUP][BATCH] = {};
         Rounded rounded[GROUP][BATCH];
+        u32 member = 0;
 #pragma unroll
         for (int i = 0; i < BATCH; i++) {
             const int round = first_round + i, col = 8 * (round * THREADS + threadIdx.x);
@@ -148,7 +151,7 @@ struct Product {
                     squares[token] = add_squares(squares[token], x[token][i]);
                     x[token][i] = times(x[token][i], gains[first_round + i]);
                 }
-                if constexpr (!F::FLOAT) rounded[token][i] = round_group(x[token][i]);
+                if constexpr (!F::FLOAT) rounded[token][i] = round_group(x[token][i]), member = reorder<G::ORDER>(rounded[token][i].bytes);
             }
             if (is_normed(SOURCE) && is_last) squares[token] = warp_sum(squares[token]);
         }
@@ -161,7 +164,7 @@ struct Product {
                     if (8 * eighth < COLS) store_eight((float*)shared.inputs[first_token + token] + 8 * eighth, x[token][i]);
                 } else if (8 * eighth < COLS) {
                     RoundedRow& to = *(RoundedRow*)shared.inputs[first_token + token];
-                    ((Words2*)&to.halves[eighth / 2 % 2][place_of(eighth / 4)])[eighth % 2] = rounded[token][i].bytes;
+                    ((Words2*)&to.halves[member / 2][place_of(eighth / 4)])[member % 2] = rounded[token][i].bytes;
                     if (eighth % 4 == 0) to.scales[place_of(eighth / 4)] = rounded[token][i].scale;
                 }
             }
@@ -188,7 +191,7 @@ struct Product {
     }
 
     // Where number `i` of a lane's units lies in a segment: so far from the start of its round, which starts so far in.
-    static DEVICE u32 own_unit(int i) { return threadIdx.x % (SIDE * LANES) * SIDE + i % SIDE; }
+    static DEVICE u32 own_unit(int i) { return threadIdx.x % TEAM * SIDE + i % SIDE; }
     static DEVICE constexpr u32 round_start(int i) { return i / SIDE * ROUND_UNITS; }
 
     template <int COUNT> static DEVICE void add_floats(float (&sums)[TOKENS], const Shared& shared, const Held& held, const Words4& weights, u32 unit) {
@@ -211,12 +214,14 @@ struct Product {
             int dots[2] = {}, totals[2] = {};
 #pragma unroll
             for (int i = 0; i < 8; i++) {
-                const int h = i / 4, chain = TWINS ? 0 : h;
+                const int h = i / 4, chain = F::SPLIT ? h : 0;
                 dots[chain] = dot4(group.words[i], x.halves[h].at[i % 4], dots[chain]);
+                if constexpr (G::TWO_TERMS) dots[0] = dot4(group.more_words[i], x.halves[h].at[i % 4], dots[0]);
                 if constexpr (F::SPLIT && F::OFFSET) totals[h] = dot4(EACH_BYTE, x.halves[h].at[i % 4], totals[h]);
             }
-            float sum = F::SPLIT ? fmaf(group.scales[0], (float)dots[0], group.scales[1] * (float)dots[1])
-                                 : group.scales[0] * (float)(dots[0] + dots[1]);
+            if constexpr (F::CODED_SCALE) dots[0] = group.scale_codes[0] * dots[0] + group.scale_codes[1] * dots[1];
+            float sum = F::SPLIT && !F::CODED_SCALE ? fmaf(group.scales[0], (float)dots[0], group.scales[1] * (float)dots[1])
+                                                    : group.scales[0] * (float)dots[0];
             if constexpr (F::SPLIT && F::OFFSET) {
                 sum = fmaf(group.offsets[0], (float)totals[0], fmaf(group.offsets[1], (float)totals[1], sum));
             } else if constexpr (F::OFFSET) {
@@ -228,7 +233,7 @@ struct Product {
 
     // Adds the lane's units from number `round` on, of the row at byte `row` of the stage. The first is `unit` of the inputs.
     template <int COUNT>
-    static DEVICE void add_round(float (&sums)[TOKENS], const Shared& shared, const Held& held, const u8* stage, u32 row, int round, u32 unit) {
+    static DEVICE void add_round(float (&sums)[TOKENS], const Shared& shared, const Held& held, const u8* stage, u32 row, int round, int segment, u32 unit) {
         const u32 first = round_start(round);
         if constexpr (F::FLOAT) {
             add_floats<COUNT>(sums, shared, held, ((const Words4*)(stage + row))[first + own_unit(0)], unit);
@@ -239,10 +244,10 @@ struct Product {
             F block = view_block<F>(stage, row + local / GROUPS * F::BYTES + ahead % 4, shared.book);
             block.base += ahead & ~3u;
             Group groups[SIDE];
-            if constexpr (TWINS) block.decode_pair(groups, local % GROUPS / 2);
-            else groups[0] = decode_group(block, local % GROUPS);
+            if constexpr (SIDE == 2) block.decode_pair(groups, local % GROUPS / 2);
+            else groups[0] = G::decode(block, local % GROUPS);
 #pragma unroll
-            for (int i = 0; i < SIDE; i++) add_group<COUNT>(sums, shared, held, groups[i], round + i, unit + i);
+            for (int i = 0; i < SIDE; i++) add_group<COUNT>(sums, shared, held, groups[i], segment * LANE_UNITS + round + i, unit + i);
         }
     }
 
@@ -255,8 +260,8 @@ struct Product {
             const u32 local = round_start(round) + own_unit(0), unit = segment * SEGMENT_UNITS + local;
             constexpr bool WHOLE = SEGMENT_UNITS % ROUND_UNITS == 0 && UNITS % SEGMENT_UNITS == 0;
             if (WHOLE || (local < SEGMENT_UNITS && unit < UNITS)) {
-                add_round<COUNT>(sums, shared, held, stage, row, round, unit);
-                if constexpr (TWINS) add_round<COUNT>(twin_sums, shared, held, stage, twin_row, round, unit);
+                add_round<COUNT>(sums, shared, held, stage, row, round, segment, unit);
+                if constexpr (TWINS) add_round<COUNT>(twin_sums, shared, held, stage, twin_row, round, segment, unit);
             }
             if constexpr (SEGMENT_UNITS > 4 * LANES) settle(sums);
         }
@@ -267,11 +272,14 @@ struct Product {
     }
 
     // What the gate in `row` of a LowRank product multiplies, but for its stream's norm factor.
-    static DEVICE void load_gated(float (&gated)[TOKENS], const Parameters& p, const Part& part, const u32 (&uses)[TOKENS], u32 row) {
+    struct Gated { float gain, values[TOKENS]; };
+    static DEVICE Gated load_gated(const Parameters& p, const Part& part, const u32 (&uses)[TOKENS], u32 row) {
         const u32 width = part.rows / PADDED_STREAMS, stream = row % PADDED_STREAMS, at = stream * width + row / PADDED_STREAMS;
         const bool exists = row < part.rows && stream < STREAMS;
+        Gated gated = {exists ? part.gains[at] : 0};
 #pragma unroll
-        for (int token = 0; token < TOKENS; token++) gated[token] = exists ? part.gains[at] * p.residual[uses[token] * STREAMS * width + at] : 0;
+        for (int token = 0; token < TOKENS; token++) gated.values[token] = exists ? p.residual[uses[token] * STREAMS * width + at] : 0;
+        return gated;
     }
 
     static DEVICE void write(const Parameters& p, const Part& part, const float* by_stream, u32 use, u32 row, float sum) {
@@ -295,7 +303,7 @@ struct Product {
             int col = 8 * (round * THREADS + threadIdx.x);
             gains[round] = is_normed(SOURCE) && col < COLS ? load_eight(part.gains + slice * COLS + col) : Eight{};
         }
-        fetch_book<F, THREADS>(shared.book, part.book);
+        const typename G::Book book(shared.book, part.book);
         copy_commit();
 
         // The inputs of the experts' first product are older than the choice of experts. Where all rows have room, they
@@ -307,6 +315,8 @@ struct Product {
             for (u32 row = 0; row < TOKENS; row++) firsts[row] = min(row, p.tokens - 1);
             load_inputs<TOKENS>(shared, part, firsts, gains);
         }
+        // The book is stored where waiting for it holds nothing up.
+        if (KERNELS_OVERLAP) book.store(shared.book);
         if (p.jobs_are_new) await_earlier_kernels();
 
         const u8* weights = part.weights;
@@ -357,9 +367,10 @@ struct Product {
         // The last warp fetches a value for each token and stream.
         const u32 own_token = lane / MOST_STREAMS, own_stream = lane % MOST_STREAMS, place = first_token * MOST_STREAMS + lane;
         const bool fetches = !GROUPED && warp == THREADS / 32 - 1 && own_token < count;
-        float by_stream = 0, gated[TOKENS];
+        float by_stream = 0;
+        Gated next_gated = {};
         if constexpr (SOURCE == LowRank) {
-            load_gated(gated, p, part, uses, first_tile * TILE_ROWS + lane / LANES);
+            next_gated = load_gated(p, part, uses, first_tile * TILE_ROWS + lane / LANES);
             if (fetches && own_stream < STREAMS) {
                 by_stream = p.stream_factors[place] * (1.0f / STREAMS);
                 const float* logit = part.input + (first_token + own_token) * part.input_stride + COLS + own_stream;
@@ -377,6 +388,7 @@ struct Product {
         }
 #pragma unroll
         for (int item = FIRST_ITEMS; item < STAGES; item++) fetch_item(item);
+        if (!KERNELS_OVERLAP) book.store(shared.book);
         if (fetches) shared.by_stream[own_token][own_stream] = by_stream;
         copy_wait<STAGES>();
         __syncthreads();
@@ -398,8 +410,10 @@ struct Product {
 
         if constexpr (HELD > 0) {
 #pragma unroll
-            for (int i = 0; i < LANE_UNITS * HELD; i++) {
-                held.units[i / HELD][i % HELD] = input_unit(shared, held.slots[i % HELD], min(round_start(i / HELD) + own_unit(i / HELD), UNITS - 1u));
+            for (int i = 0; i < ROW_UNITS * HELD; i++) {
+                const int own = i / HELD % LANE_UNITS;
+                const u32 unit = i / HELD / LANE_UNITS * SEGMENT_UNITS + round_start(own) + own_unit(own);
+                held.units[i / HELD][i % HELD] = input_unit(shared, held.slots[i % HELD], min(unit, UNITS - 1u));
             }
         }
 
@@ -407,7 +421,9 @@ struct Product {
         for (u32 tile = first_tile; tile * TILE_ROWS < rows; tile += tile_step) {
             float sums[TOKENS] = {};
             const u32 row = tile * TILE_ROWS + lane / LANES;
-#pragma unroll 1
+            const Gated gated = next_gated;
+            if constexpr (SOURCE == LowRank) next_gated = load_gated(p, part, uses, row + tile_step * TILE_ROWS);
+#pragma unroll UNROLLED_SEGMENTS
             for (int segment = 0; segment < SEGMENTS; segment++, item++) {
                 copy_wait<STAGES - 1>();
                 __syncwarp();
@@ -436,7 +452,7 @@ struct Product {
                 float sum = (GROUPED && token ? warp_sum<LANES>(sums[token]) : sums[token]) * factors[token];
                 const bool wanted = WHOLE_TILES || row < rows;
                 if constexpr (SOURCE == LowRank) {
-                    sum = wanted ? sigmoid(sum) * gated[token] * shared.by_stream[token][row % PADDED_STREAMS] : 0;
+                    sum = wanted ? sigmoid(sum) * (gated.gain * gated.values[token]) * shared.by_stream[token][row % PADDED_STREAMS] : 0;
 #pragma unroll
                     for (int step = LANES; step < LANES * PADDED_STREAMS; step *= 2) sum += __shfl_xor_sync(ALL_LANES, sum, step);
                     if (wanted && lane % (LANES * PADDED_STREAMS) == 0) part.output[uses[token] * part.output_stride + row / PADDED_STREAMS] = sum;
@@ -444,12 +460,11 @@ struct Product {
                     write(p, part, shared.by_stream[token], uses[token], row, sum);
                 }
             }
-            if constexpr (SOURCE == LowRank) load_gated(gated, p, part, uses, row + tile_step * TILE_ROWS);
         }
     }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, TOKENS == 1 ? 4 : 2) product(const Parameters p) {
+extern "C" __global__ void __launch_bounds__(THREADS, TOKENS == 1 && __CUDA_ARCH__ < 800 ? 4 : 2) product(const Parameters p) {
 #ifdef PART_3
     if (blockIdx.x >= p.parts[2].end_block) return Product<PART_3>::run(p, p.parts[3], blockIdx.x - p.parts[2].end_block);
 #endif

@@ -28,9 +28,10 @@ DEVICE float exp2_approximate(float x) {
     return x;
 }
 
-// Each byte becomes all ones if its top bit is set, or else 0, and the four come in reverse order.
-DEVICE u32 reversed_signs(u32 bytes) {
-    asm("prmt.b32 %0, %0, 0, 0x89ab;" : "+r"(bytes));
+// `__byte_perm`, but a selector's fourth bit puts the byte's top bit in place of all its bits.
+DEVICE u32 prmt(u32 low, u32 high, u32 selectors) {
+    u32 bytes;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selectors));
     return bytes;
 }
 
@@ -45,6 +46,11 @@ DEVICE u64 nanoseconds() {
 #if __CUDA_ARCH__ >= 610
 DEVICE int dp4a(u32 a, u32 b, int c) {
     asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+    return c;
+}
+
+DEVICE u32 dp4a_unsigned(u32 a, u32 b, u32 c) {
+    asm("dp4a.u32.u32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
     return c;
 }
 #endif

@@ -10,8 +10,9 @@ const Q6_TURN: usize = 6;
 pub enum Regrouping {
     /// Four blocks of Q8_0: their scales, and then their codes, which so lie on eight bytes.
     Q8,
-    /// A block of Q6_K in which each 32 values have their upper four bits together, and each 64 their lower two. One
-    /// that does not start on four bytes is turned by `Q6_TURN`.
+    /// A block of Q6_K with 16 bytes for each 32 values, and 16 more for each 64. A group's first half is the top six
+    /// bits of its own bytes. Its second half is those of two shifted words, its own and its pair's, joined by xor.
+    /// A block that does not start on four bytes is turned by `Q6_TURN`.
     Q6,
 }
 
@@ -67,14 +68,21 @@ fn regroup_q8(block: &mut [u8; 136]) {
 fn regroup_q6(block: &mut [u8; 210]) {
     const EACH_BYTE: u128 = u128::MAX / 255;
     let stored: [u128; 12] = std::array::from_fn(|index| bytemuck::pod_read_unaligned(&block[16 * index..][..16]));
-    let mut moved = [0u128; 12];
-    for (group, half) in (0..8).flat_map(|group| [(group, 0), (group, 1)]) {
+    let values = |group: usize, half: usize| {
         let low = stored[4 * (group / 4) + 2 * (group % 2) + half] >> (4 * (group / 2 % 2)) & (15 * EACH_BYTE);
         let high = stored[8 + 2 * (group / 4) + half] >> (2 * (group % 4)) & (3 * EACH_BYTE);
         // Flipping the top bit of six takes the 32 off.
-        let signed = (high << 4 | low) ^ (32 * EACH_BYTE);
-        moved[group] |= (signed >> 2 & (15 * EACH_BYTE)) << (4 * half);
-        moved[8 + group / 2] |= (signed & (3 * EACH_BYTE)) << (4 * (group % 2) + 2 * half);
+        ((high << 4 | low) ^ (32 * EACH_BYTE)) << 2
+    };
+    let mut moved = [0u128; 12];
+    for (even, odd) in [(0, 1), (2, 3), (4, 5), (6, 7)] {
+        // What the pair's word must bring to each group's second half, but for the two bits that the group has to spare.
+        let [for_even, for_odd] = [even, odd].map(|group| values(group, 1) ^ (values(group, 0) << 2));
+        let pair = (for_even & (0xf0 * EACH_BYTE)) >> 4 | for_odd & (0xf0 * EACH_BYTE);
+        let raised = pair << 4 & !(15 * (u128::MAX / u128::from(u32::MAX)));
+        moved[even] = values(even, 0) | (for_even ^ raised) >> 2 & (3 * EACH_BYTE);
+        moved[odd] = values(odd, 0) | (for_odd ^ pair) >> 2 & (3 * EACH_BYTE);
+        moved[8 + even / 2] = pair;
     }
     block[..192].copy_from_slice(bytemuck::cast_slice(&moved));
 }

@@ -3,35 +3,26 @@
 use bytemuck::{Pod, Zeroable};
 use esker_device::{Error, Result};
 
-use super::{MOST_STREAMS, Sink, Source, with_offsets};
-use crate::catalog::{Catalog, Hardware, KernelId, Queue, Start, Weights, code_book};
+use super::part::{Part, WARPS};
+use super::{Sink, Source, with_offsets};
+use crate::catalog::{Catalog, Hardware, KernelId, Queue, Start, Weights};
 use crate::compiler::KernelSpec;
 use crate::scratch::{Pass, Rows};
-
-const WARPS: usize = 8;
 
 /// Matrices in one launch.
 pub const MOST_PARTS: usize = 4;
 
 /// A block streams about this much in the 3 µs that it takes to start on an H200. Longer ones only balance worse.
-const LONG_BLOCK_BYTES: usize = 128 << 10;
+const LONG_BLOCK_BYTES: usize = 256 << 10;
+
+/// What a block asks for before it starts on its sums.
+const RING_BYTES: usize = 40 << 10;
 
 /// A token's products with a weight take a block as long as this many bytes take to arrive.
 const TOKEN_BYTES: f64 = 0.3;
 
 /// In a step of several rows, about this share of the uses have an expert of their own.
 const DISTINCT_SHARE: f64 = 0.75;
-
-/// Two blocks of this size fit a GeForce multiprocessor.
-const BLOCK_BYTES: usize = 49 << 10;
-
-const LINE_BYTES: usize = 128;
-
-/// `Duty` of `jobs.cuh`.
-const DUTY_BYTES: usize = 48;
-
-/// A unit for each lane in the widest format, and what keeps the link to memory busy.
-const TILE_BYTES: [usize; 2] = [1088, 2900];
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
@@ -111,77 +102,6 @@ pub struct Jobs {
     pub are_new: bool,
 }
 
-/// How warps walk one matrix.
-struct Part {
-    weights: Weights,
-    source: Source,
-    stack: usize,
-    output_offset: usize,
-    lanes: usize,
-    segment_units: usize,
-    tile_bytes: usize,
-    warps: usize,
-    stages: usize,
-}
-
-impl Part {
-    fn new(hardware: Hardware, weights: Weights, source: Source, stack: usize, output_offset: usize) -> Self {
-        let least_rows = if let Source::LowRank { streams, .. } = source { streams.next_power_of_two() } else { 0 };
-        let room = hardware.shared_bytes_each(2).min(BLOCK_BYTES).saturating_sub(Self::bytes_beside_tiles(weights, 1));
-        let tiles = WARPS * if hardware.arch.copies_in_background() { 2 } else { 1 };
-        let fitting = ((room / tiles / LINE_BYTES).saturating_sub(1) * LINE_BYTES).clamp(TILE_BYTES[0], TILE_BYTES[1]);
-        let most_bytes = fitting.max(least_rows * weights.row_bytes());
-        let format = weights.format;
-        let unit = if format.is_float() { 16 / format.block_bytes() } else { 32 };
-        let (units, row_bytes) = (weights.cols / unit, weights.row_bytes());
-        let (lanes, segment_units) = if row_bytes <= most_bytes {
-            (32 >> (most_bytes / row_bytes).ilog2().min(5), units)
-        } else {
-            (32, (most_bytes / format.row_bytes(32 * unit)).min(units.div_ceil(64)) * 32)
-        };
-        let tile_bytes = 32 / lanes * format.row_bytes(segment_units * unit);
-        // With few long rows, fewer warps that each look further ahead have more in flight.
-        let deep = units > 2 * segment_units && weights.rows <= WARPS / 2 * hardware.sms && !weights.is_grouped();
-        let (warps, stages) = match (hardware.arch.copies_in_background(), deep) {
-            (false, _) => (WARPS, 1),
-            (true, true) => (WARPS / 2, 4),
-            (true, false) => (WARPS, 2),
-        };
-        Self { weights, source, stack, output_offset, lanes, segment_units, tile_bytes, warps, stages }
-    }
-
-    /// The most blocks whose warps each get a tile, and the most that fill their rings.
-    fn useful_blocks(&self) -> [usize; 2] {
-        let segments = self.weights.row_bytes().div_ceil(self.tile_bytes);
-        let tiles = self.weights.rows.div_ceil(32 / self.lanes);
-        [1, (self.stages / segments).max(1)].map(|each| tiles.div_ceil(self.warps * each))
-    }
-
-    /// `STAGE_BYTES` of `product.cu`.
-    fn stage_bytes(&self) -> usize {
-        let whole_lines = (self.tile_bytes | (32 / self.lanes * self.weights.row_bytes())).is_multiple_of(LINE_BYTES);
-        (self.tile_bytes + if whole_lines { 4 } else { LINE_BYTES + 3 }).next_multiple_of(LINE_BYTES)
-    }
-
-    fn shared_bytes(&self, tokens: usize) -> usize {
-        let stages = self.warps * self.stages * self.stage_bytes();
-        stages + Self::bytes_beside_tiles(self.weights, tokens)
-    }
-
-    fn bytes_beside_tiles(Weights { format, cols, .. }: Weights, tokens: usize) -> usize {
-        let input = if format.is_float() { 4 * cols } else { (cols / 32 * 40).next_multiple_of(16) };
-        code_book(format).map_or(0, <[i8]>::len) + 16 + DUTY_BYTES + tokens * (input + 4 * WARPS + 4 * MOST_STREAMS)
-    }
-
-    fn arguments(&self) -> String {
-        let Self { weights, lanes, segment_units, warps, stages, .. } = self;
-        let (source, grouped) = (self.source.number_and_name().1, weights.is_grouped());
-        let (decoder, cols) = (weights.decoder(), weights.cols);
-        let whole_tiles = weights.rows.is_multiple_of(32 / lanes);
-        format!("{decoder},{cols},{source},{grouped},{lanes},{segment_units},{warps},{stages},{whole_tiles}")
-    }
-}
-
 struct Variant {
     kernel: KernelId,
     /// Rows that it takes past each tile.
@@ -221,18 +141,19 @@ impl DecodeProduct {
         let copies = |part: &Part| if part.weights.is_grouped() { uses_per_row } else { 1 };
         let row_bytes: usize = parts.iter().map(|it| copies(it) * it.weights.bytes()).sum();
         let variants = [1, tokens].map(|tokens| {
-            let most = if tokens == 1 { 4 } else { 2 };
+            let most = if tokens == 1 && !hardware.arch.copies_in_background() { 4 } else { 2 };
             let resident = (2..=most).rfind(|&blocks| shared_bytes(tokens) <= hardware.shared_bytes_each(blocks));
+            let resident = resident.unwrap_or(1);
             let spec = KernelSpec::new("product.cu", "product").define("TOKENS", tokens);
             let spec = spec.define("SHARED_BYTES", shared_bytes(tokens)).define("STREAMS", stacks[0].0.streams());
             let define =
-                |spec: KernelSpec, (i, part): (usize, &Part)| spec.define(&format!("PART_{i}"), part.arguments());
-            let kernel = catalog.kernel(parts.iter().enumerate().fold(spec, define), shared_bytes(tokens));
-            let wave = hardware.sms * resident.unwrap_or(1);
-            // Experts' products are short on a large card, and gain by leaving room in which the next kernel can start.
-            let is_short = uses_per_row > 0 && row_bytes <= hardware.sms * LONG_BLOCK_BYTES;
-            let wave = if is_short { wave.min(2 * hardware.sms) } else { wave };
-            Variant { kernel, tokens, wave }
+                |spec: KernelSpec, (i, part): (usize, &Part)| spec.define(&format!("PART_{i}"), part.arguments(tokens));
+            // Blocks that start as older ones leave pile up where there is room, and the fullest multiprocessor ends last.
+            // So long ones take the room of one more.
+            let is_long = resident == 2 && row_bytes > hardware.sms * RING_BYTES;
+            let least = if is_long { hardware.shared_bytes_each(3) + 1 } else { 0 };
+            let kernel = catalog.kernel(parts.iter().enumerate().fold(spec, define), shared_bytes(tokens).max(least));
+            Variant { kernel, tokens, wave: hardware.sms * resident }
         });
         Ok(Self { parts, uses_per_row, sms: hardware.sms, variants })
     }

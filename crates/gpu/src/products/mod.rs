@@ -1,6 +1,7 @@
 //! Matrix products. Decode steps stream the weights past a few rows; prompts work in tiles.
 
 mod decode;
+mod part;
 #[cfg(test)]
 mod tests;
 mod tiles;

@@ -115,8 +115,17 @@ fn pairs_of_groups_multiply_in_tiles_of_any_height() {
 }
 
 #[test]
+fn cards_with_more_shared_memory_multiply_in_longer_tiles_and_with_copies_of_a_book() {
+    use Format::*;
+    for (format, shape) in [(Q8_0, [37, 2048]), (Q6_K, [36, 2560]), (Q6_K, [5, 6144]), (IQ3_XXS, [37, 2560])] {
+        check(90, format, shape);
+    }
+}
+
+#[test]
 fn older_cards_multiply_too() {
-    for (arch, format) in [(60, Format::Q4_K), (60, Format::Q6_K), (75, Format::Q5_K), (75, Format::Q2_K)] {
+    use Format::*;
+    for (arch, format) in [(60, Q4_K), (60, Q6_K), (60, IQ2_S), (60, IQ3_XXS), (75, Q5_K), (75, Q2_K), (75, IQ4_NL)] {
         check(arch, format, [37, 768]);
     }
 }
