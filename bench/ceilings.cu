@@ -7,8 +7,17 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <vector>
 
-constexpr int THREADS = 256, IN_FLIGHT = 8, PRODUCT_ROUNDS = 20000, SLICE = 32;
+constexpr int THREADS = 256, IN_FLIGHT = 8, PRODUCT_ROUNDS = 20000, SLICE = 32, BOOK_ROWS = 1024, MATRICES = 64;
+
+// The kernels of a delta net's layer in a decode step, by the bytes that they read. Experts are known only after the wait.
+struct Node { const char* name; double megabytes; bool is_known_late = false; };
+const std::vector<Node> QWEN36 = {{"in", 27.26}, {"mixer", 2.1}, {"out", 8.91}, {"router", 4.33}, {"choose", 0},
+                                  {"gate and up", 9.44, true}, {"down", 6.88}, {"combine", 0}};
+const std::vector<Node> FLASH_NEXT = {{"streams down", 3.65}, {"streams up", 3.48}, {"in", 35.39}, {"mixer", 3.15}, {"out", 12.9},
+                                      {"streams down", 3.65}, {"streams up", 3.48}, {"router", 7.94}, {"choose", 0},
+                                      {"gate and up", 11.52, true}, {"down", 10.96}, {"combine", 0}};
 
 void check(int status) {
     if (status) std::fprintf(stderr, "the driver answered with error %d\n", status), std::exit(1);
@@ -41,6 +50,62 @@ __global__ void multiply(int* out) {
     if (total == 1) *out = 1;
 }
 
+// A decoder's two kinds of instruction, in turn: logic, and a dot product of four bytes.
+__global__ void integers(int* out) {
+    unsigned words[IN_FLIGHT], sums[IN_FLIGHT] = {}, total = 0;
+    for (int i = 0; i < IN_FLIGHT; i++) words[i] = threadIdx.x * 77 + i;
+#pragma unroll 8
+    for (int round = 0; round < PRODUCT_ROUNDS; round++) {
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT; i++) words[i] ^= sums[i] & 0x3f3f3f3f, sums[i] = __dp4a(words[i], threadIdx.x, sums[i]);
+    }
+    for (unsigned sum : sums) total += sum;
+    if (total == 1) *out = 1;
+}
+
+// Random words of a book in shared memory. Each names the next, and all lie on one cycle.
+__global__ void look_up(int* out) {
+    __shared__ unsigned book[BOOK_ROWS];
+    auto scatter = [](unsigned row) { return row = row * 421 % BOOK_ROWS, row ^= row >> 4, row = row * 757 % BOOK_ROWS, 4 * (row ^ row >> 5); };
+    for (unsigned row = threadIdx.x; row < BOOK_ROWS; row += THREADS) book[scatter(row) / 4] = scatter(row + 1);
+    __syncthreads();
+    unsigned places[IN_FLIGHT], total = 0;
+    for (int i = 0; i < IN_FLIGHT; i++) places[i] = scatter(IN_FLIGHT * threadIdx.x + i);
+    for (int round = 0; round < PRODUCT_ROUNDS; round++) {
+        for (unsigned& place : places) place = *(const unsigned*)((const char*)book + place);
+    }
+    for (unsigned place : places) total += place;
+    if (total == 1) *out = 1;
+}
+
+// A kernel of a decode step with no arithmetic: it reads its weights and a row from the kernel before, and writes a row.
+// From sm_90 on it starts early, and then asks for its first weights if it knows them.
+template <bool IS_KNOWN_LATE> __global__ void node_of_step(const uint4* from, unsigned count, const uint4* in, unsigned* out) {
+    __shared__ unsigned row[THREADS];
+    const unsigned stride = gridDim.x * THREADS;
+    unsigned at = blockIdx.x * THREADS + threadIdx.x, sum = 0;
+    uint4 pieces[IN_FLIGHT];
+    auto load = [&](unsigned at) { return at < count ? __ldcg(from + at) : uint4{}; };
+    auto wait = [] {
+#if __CUDA_ARCH__ >= 900
+        cudaGridDependencySynchronize(), cudaTriggerProgrammaticLaunchCompletion();
+#endif
+    };
+    if (IS_KNOWN_LATE) wait(), from += __ldcg(&in->x) >> 31;
+    for (int i = 0; i < IN_FLIGHT; i++) pieces[i] = load(at + i * stride);
+    if (!IS_KNOWN_LATE) {
+        wait();
+        row[threadIdx.x] = __ldcg(in + threadIdx.x).x ^ __ldcg(in + THREADS + threadIdx.x).x;
+        __syncthreads();
+        sum = row[THREADS - 1 - threadIdx.x];
+    }
+    for (; at < count; at += IN_FLIGHT * stride) {
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT; i++) sum ^= pieces[i].x ^ pieces[i].y ^ pieces[i].z ^ pieces[i].w, pieces[i] = load(at + (IN_FLIGHT + i) * stride);
+    }
+    for (unsigned i = threadIdx.x * gridDim.x + blockIdx.x; i < 8 * THREADS || sum == 1; i += stride, sum = 0) out[i % (8 * THREADS)] = sum == 1;
+}
+
 template <class Work> double least_seconds(Work work) {
     cudaEvent_t start, end;
     check(cudaEventCreate(&start)), check(cudaEventCreate(&end));
@@ -51,6 +116,49 @@ template <class Work> double least_seconds(Work work) {
         least = std::min(least, milliseconds);
     }
     return least / 1e3;
+}
+
+// Microseconds for each in a graph of such kernels, with the best number of blocks.
+double node_microseconds(int sms, const Node& node, const uint4* weights, unsigned* rows) {
+    const unsigned count = node.megabytes * 1e6 / sizeof(uint4);
+    int major;
+    cudaStream_t recorder;
+    check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, 0)), check(cudaStreamCreate(&recorder));
+    cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
+    early.val.programmaticStreamSerializationAllowed = major >= 9;
+    double least = 1e9;
+    for (int blocks : {1, sms, 2 * sms, 4 * sms}) {
+        if (blocks == 1 && count) continue;
+        cudaGraph_t graph;
+        cudaGraphExec_t ready;
+        const cudaLaunchConfig_t launch{dim3(blocks), dim3(THREADS), 0, recorder, &early, 1};
+        check(cudaStreamBeginCapture(recorder, cudaStreamCaptureModeGlobal));
+        for (size_t i = 0; i < 4 * MATRICES; i++) {
+            const uint4 *own = weights + i % MATRICES * (count / 64 * 64), *in = (uint4*)(rows + i % 2 * 8 * THREADS);
+            check(cudaLaunchKernelEx(&launch, node.is_known_late ? node_of_step<true> : node_of_step<false>, own, count, in, rows + (i + 1) % 2 * 8 * THREADS));
+        }
+        check(cudaStreamEndCapture(recorder, &graph)), check(cudaGraphInstantiate(&ready, graph));
+        least = std::min(least, least_seconds([&] { check(cudaGraphLaunch(ready, nullptr)); }));
+        check(cudaGraphExecDestroy(ready)), check(cudaGraphDestroy(graph));
+    }
+    check(cudaStreamDestroy(recorder));
+    return least * 1e6 / (4 * MATRICES);
+}
+
+void measure_layer(int sms, const char* model, const std::vector<Node>& nodes) {
+    const size_t bytes = MATRICES * 36'000'000ull, row_bytes = 2 * 8 * THREADS * sizeof(unsigned);
+    uint4* weights;
+    unsigned* rows;
+    check(cudaMalloc(&weights, bytes)), check(cudaMemset(weights, 0x35, bytes));
+    check(cudaMalloc(&rows, row_bytes)), check(cudaMemset(rows, 0, row_bytes));
+    double total = 0;
+    std::printf("  plain reads of a layer of %s, µs:", model);
+    for (const Node& node : nodes) {
+        const double own = node_microseconds(sms, node, weights, rows);
+        total += own, std::printf(" %s %.2f,", node.name, own);
+    }
+    std::printf(" together %.1f\n", total);
+    check(cudaFree(weights)), check(cudaFree(rows));
 }
 
 void measure(int sms) {
@@ -66,7 +174,12 @@ void measure(int sms) {
     std::printf("%d multiprocessors: VRAM %.0f GB/s; the link %.1f by a copy and %.1f by a kernel; %.0f TMAC/s\n", sms,
                 gbs(on_card, bytes), 4 * round_bytes / 1e9 / copy, gbs(in_ram, 4 * round_bytes),
                 2.0 * sms * (THREADS / 32) * PRODUCT_ROUNDS * IN_FLIGHT * 4096 / 1e12 / products);
+    const double billions = 4.0 * sms * THREADS * PRODUCT_ROUNDS * IN_FLIGHT / 1e9;
+    std::printf("  %.0f billion integer operations a second, or %.0f billion look-ups\n",
+                2 * billions / least_seconds([&] { integers<<<4 * sms, THREADS>>>((int*)on_card); }),
+                billions / least_seconds([&] { look_up<<<4 * sms, THREADS>>>((int*)on_card); }));
     check(cudaFree(on_card)), check(cudaFreeHost(in_ram));
+    measure_layer(sms, "qwen36", QWEN36), measure_layer(sms, "flash-next", FLASH_NEXT);
 }
 
 int main() {
