@@ -96,6 +96,8 @@ DEVICE void cp_async_16_if(bool wanted, void* shared, const void* global) {
     if (wanted) cp_async_16(shared, global);
 }
 
+DEVICE void cp_async_16_passing_if(bool wanted, void* shared, const void* global) { cp_async_16_if(wanted, shared, global); }
+
 DEVICE void cp_async_commit() { host::self->copy_group++; }
 
 template <int PENDING> DEVICE void cp_async_wait() { host::copy_land(PENDING); }

@@ -89,16 +89,17 @@ DEVICE void copy_async(void* shared, const void* global) {
 #endif
 }
 
-DEVICE void copy_async_if(bool wanted, void* shared, const void* global) {
+// Bytes that are PASSING are read once, and so should not push code, states and activations out of the card's cache.
+template <bool PASSING = false> DEVICE void copy_async_if(bool wanted, void* shared, const void* global) {
 #if __CUDA_ARCH__ >= 800
-    ptx::cp_async_16_if(wanted, shared, global);
+    if (PASSING) ptx::cp_async_16_passing_if(wanted, shared, global); else ptx::cp_async_16_if(wanted, shared, global);
 #else
     if (wanted) copy_async(shared, global);
 #endif
 }
 
 // Up to N such copies, which have all started after `finish`. The loops that add them must be unrolled.
-template <int N> struct Copies {
+template <int N, bool PASSING = false> struct Copies {
 #ifdef __HIP__
     // All are loaded before one is stored, or each would wait for memory in turn.
     u32 words[N][4];
@@ -121,7 +122,7 @@ template <int N> struct Copies {
         }
     }
 #else
-    DEVICE void add_if(bool wanted, void* shared, const void* global) { copy_async_if(wanted, shared, global); }
+    DEVICE void add_if(bool wanted, void* shared, const void* global) { copy_async_if<PASSING>(wanted, shared, global); }
     DEVICE void finish() {}
 #endif
 };

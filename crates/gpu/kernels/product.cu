@@ -116,7 +116,7 @@ struct Product {
 
     static DEVICE void fetch(u8* stage, const u8* weights, u32 rows, u32 tile, int segment) {
         if (tile * TILE_ROWS < rows) {
-            Copies<(PIECES_END + 511) / 512> copies;
+            Copies<(PIECES_END + 511) / 512, true> copies;
             for_pieces(stage, weights, rows, tile, segment, [&](bool wanted, u8* to, const u8* from) { copies.add_if(wanted, to, from); });
             copies.finish();
         }

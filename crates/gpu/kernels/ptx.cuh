@@ -139,6 +139,15 @@ DEVICE void cp_async_16_if(bool wanted, void* shared, const void* global) {
         :: "r"((u32)__cvta_generic_to_shared(shared)), "l"(global), "r"((u32)wanted) : "memory");
 }
 
+// The same for bytes that the card's cache should give up first. If ptxas can split a uniform register off the address in
+// shared memory, it makes an illegal instruction of this from sm_90 on. It cannot see through an xor with 0 that is no constant.
+DEVICE void cp_async_16_passing_if(bool wanted, void* shared, const void* global) {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, %2, 0; @wanted cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %3; }"
+        :: "r"((u32)__cvta_generic_to_shared(shared) ^ threadIdx.y), "l"(global), "r"((u32)wanted), "l"(policy) : "memory");
+}
+
 DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int PENDING> DEVICE void cp_async_wait() {
