@@ -227,6 +227,10 @@ impl Sequences {
         written.try_for_each(|(address, place, _)| self.ram.download(stream, address, place, part.clone()))
     }
 
+    pub fn stages_pages(&self) -> bool {
+        self.staged_places().next().is_some()
+    }
+
     fn staged_places(&self) -> impl Iterator<Item = (u64, RamPlace, bool)> {
         self.staged.iter().filter_map(|&(page, is_written)| match self.pages[page.0 as usize] {
             Page { body: Body::Ram(place), staged: Some(address), .. } => Some((address, place, is_written)),

@@ -99,11 +99,12 @@ impl MissCosts {
     }
 
     /// Moves the experts that the cores should run to the front of `misses`, and returns their number. Their uses
-    /// come to at most `most_uses`.
-    pub fn share_prompt(&self, misses: &mut [Miss], most_uses: usize) -> usize {
+    /// come to at most `most_uses`. The cores may end `overlap` seconds after the link.
+    pub fn share_prompt(&self, misses: &mut [Miss], most_uses: usize, overlap: f64) -> usize {
         misses.sort_unstable_by(|a, b| self.burden(a).total_cmp(&self.burden(b)).then(a.expert.cmp(&b.expert)));
         let mut link = misses.len() as f64 * self.link;
-        let mut cores = self.core_start + misses.iter().filter(|miss| !miss.pinned).count() as f64 * self.staging;
+        let staging = misses.iter().filter(|miss| !miss.pinned).count() as f64 * self.staging;
+        let mut cores = self.core_start + staging - overlap;
         let mut uses = 0;
         for (moved, miss) in misses.iter().enumerate() {
             let (next_link, next_cores) = (link - self.link, cores + self.burden(miss));
@@ -164,15 +165,21 @@ mod tests {
     #[test]
     fn the_cores_take_a_prompts_least_used_experts() {
         let mut list = misses(&[90, 1, 50, 3, 2], true);
-        assert_eq!(COSTS.share_prompt(&mut list, 1000), 3);
+        assert_eq!(COSTS.share_prompt(&mut list, 1000, 0.0), 3);
         assert_eq!(list.iter().map(|miss| miss.expert).collect::<Vec<_>>(), [1, 4, 3, 2, 0]);
-        assert_eq!(COSTS.share_prompt(&mut list, 3), 2);
+        assert_eq!(COSTS.share_prompt(&mut list, 3, 0.0), 2);
+    }
+
+    #[test]
+    fn cores_that_may_end_after_the_link_take_more_of_a_prompt() {
+        let on_cores = |overlap| COSTS.share_prompt(&mut misses(&[2; 30], true), 1000, overlap);
+        assert_eq!([0.0, 300.0, 2000.0].map(on_cores), [20, 22, 30]);
     }
 
     #[test]
     fn cores_that_slow_down_get_less_and_one_hiccup_changes_little() {
         let mut slowness = Slowness::new(4.0);
-        let on_cores = |slowness| COSTS.with(slowness).share_prompt(&mut misses(&[2; 30], true), 1000);
+        let on_cores = |slowness| COSTS.with(slowness).share_prompt(&mut misses(&[2; 30], true), 1000, 0.0);
         slowness.observe(Some(1000.0));
         assert_eq!([Slowness::new(4.0), slowness].map(on_cores), [20, 18]);
         (0..20).for_each(|_| slowness.observe(Some(2.0)));
@@ -184,15 +191,15 @@ mod tests {
     #[test]
     fn an_expert_is_never_staged_when_running_it_costs_the_cores_less() {
         let fast_link = MissCosts { link: 1.0, ..COSTS };
-        assert_eq!(fast_link.share_prompt(&mut misses(&[1, 2, 3, 9], false), 1000), 3);
-        assert_eq!(fast_link.share_prompt(&mut misses(&[1, 2, 3, 9], true), 1000), 0);
+        assert_eq!(fast_link.share_prompt(&mut misses(&[1, 2, 3, 9], false), 1000, 0.0), 3);
+        assert_eq!(fast_link.share_prompt(&mut misses(&[1, 2, 3, 9], true), 1000, 0.0), 0);
     }
 
     #[test]
     fn a_fixed_fraction_overrides_the_costs() {
         for (fraction, on_cores) in [(0.0, 4), (0.5, 2), (1.0, 0)] {
             let costs = MissCosts { link_fraction: Some(fraction), ..COSTS };
-            assert_eq!(costs.share_prompt(&mut misses(&[1, 1, 99, 99], true), 1000), on_cores);
+            assert_eq!(costs.share_prompt(&mut misses(&[1, 1, 99, 99], true), 1000, 0.0), on_cores);
             assert_eq!(costs.decode_link_share(4), 4 - on_cores);
         }
     }

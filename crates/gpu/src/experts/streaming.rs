@@ -4,6 +4,9 @@
 //! with the likeliest experts, as many as it had time for in the layers before. Once the routing is known, the cores
 //! take the least used of the rest and the link brings the others. The host waits for each routing, so all earlier work
 //! on an area is over before it is filled again.
+//!
+//! Where it can, the link is given the next layer's guesses before the cores start. Then it does not wait for them, and
+//! they can go on while the card multiplies.
 
 use std::time::Instant;
 
@@ -36,14 +39,20 @@ pub struct Streaming {
     wanted: Vec<u32>,
     /// By expert: its next place in the cores' lists, if they run it.
     cursors: Vec<Option<u32>>,
-    /// In the order of their places in the area.
+    /// In the order of their places in the area that is being filled, and in the other.
     staged: Vec<u32>,
+    earlier_staged: Vec<u32>,
     areas: [u64; 2],
+    /// The layer whose guesses were queued beside the one before it.
+    pub(super) guessed_ahead: Option<usize>,
     area_bytes: usize,
     /// When the link became free for a layer's guesses, and when that layer's routing was known.
     window: [Event; 2],
     /// The time between them in this span's last layers with attention, and with a delta net. At first an estimate.
     window_seconds: [f64; 2],
+    /// Around the card's products for a layer's first chunk, and whether this span has recorded them.
+    products: [Event; 2],
+    has_products: bool,
 }
 
 impl Streaming {
@@ -59,10 +68,14 @@ impl Streaming {
             wanted: Vec::with_capacity(experts),
             cursors: Vec::with_capacity(experts),
             staged: Vec::with_capacity(experts),
+            earlier_staged: Vec::with_capacity(experts),
             areas: [0; 2],
+            guessed_ahead: None,
             area_bytes: 0,
             window: [Event::timed(context)?, Event::timed(context)?],
             window_seconds: [0.0; 2],
+            products: [Event::timed(context)?, Event::timed(context)?],
+            has_products: false,
         })
     }
 }
@@ -89,10 +102,11 @@ impl Tier {
     pub fn begin_span(&mut self, start: u64, area_bytes: usize, layer_seconds: f64) {
         let streaming = &mut self.streaming;
         (streaming.areas, streaming.area_bytes) = ([start, start + area_bytes as u64], area_bytes);
-        streaming.window_seconds = [layer_seconds; 2];
+        (streaming.window_seconds, streaming.has_products) = ([layer_seconds; 2], false);
     }
 
-    /// Runs the experts of a span whose routing is queued.
+    /// Runs the experts of a span whose routing is queued. `is_link_free` says that the next layer misses experts too,
+    /// and wants nothing else from the link.
     #[allow(clippy::too_many_arguments)]
     pub fn stream_layer(
         &mut self,
@@ -103,21 +117,26 @@ impl Tier {
         wiring: &Wiring,
         span: &Pass,
         chunk: usize,
+        is_link_free: bool,
     ) -> Result<()> {
         let (layer, uses) = (wiring.layer, span.rows * block.used);
         // SAFETY: the buffer is read only after the wait below, and was last read before this call.
         unsafe { queue.stream.download_async(self.streaming.chosen.host(), span.scratch.chosen, 4 * uses) }?;
         self.streaming.window[1].record(&queue.stream)?;
         flush(&queue.stream)?;
-        self.streaming.window[0].record(&link.stream)?;
-        let kind = usize::from(matches!(self.model.layers[self.layers.start + layer].mixer, Mixer::DeltaNet(_)));
-        self.stage_guesses(cache, link, layer, uses, self.streaming.window_seconds[kind])?;
-        flush(&link.stream)?;
+        if self.streaming.guessed_ahead.take() != Some(layer) {
+            self.stage_guesses(cache, link, layer, uses)?;
+        }
         queue.stream.synchronize()?;
-        let Streaming { window: [free, routed], window_seconds, .. } = &mut self.streaming;
+        let kind = self.kind(layer);
+        let Streaming { window: [free, routed], window_seconds, products: [began, ended], has_products, .. } =
+            &mut self.streaming;
         window_seconds[kind] = if free.is_done()? { routed.elapsed_since(free)?.as_secs_f64() } else { 0.0 };
+        // Experts that are not pinned need the cores to reach the link.
+        let looks_ahead = is_link_free && self.store.unpinned_share() == 0.0;
+        let overlap = if looks_ahead && *has_products { ended.elapsed_since(began)?.as_secs_f64() } else { 0.0 };
 
-        let core_uses = self.share_out(cache, layer, span.rows, block.used);
+        let core_uses = self.share_out(cache, layer, span.rows, block.used, overlap);
         if core_uses > 0 {
             let (lists, most) = (self.streaming.core_lists.address(), self.streaming.most_uses as u64);
             block.hand_over(queue, span, wiring, [lists, lists + 4 * most], core_uses)?;
@@ -127,17 +146,27 @@ impl Tier {
         link.precede(&queue.stream)?;
         flush(&link.stream)?;
 
-        let Streaming { table, staged, areas, .. } = &mut self.streaming;
+        let Streaming { table, staged, earlier_staged, areas, .. } = &mut self.streaming;
         let entries = &mut table.as_mut_slice::<u64>()[..cache.shapes[layer].count];
         entries.copy_from_slice(cache.entries(layer));
         for (place, &expert) in staged.iter().enumerate() {
             entries[expert as usize] = areas[0] + (place * cache.shapes[layer].bytes_each) as u64;
         }
+        std::mem::swap(staged, earlier_staged);
         let mut slowness = None;
+        self.streaming.products[0].record(&queue.stream)?;
         for pass in span.chunks(chunk) {
             block.multiply(queue, &pass, self.streaming.table.address())?;
-            if pass.first == 0 && core_uses > 0 {
+            if pass.first == 0 {
+                self.streaming.products[1].record(&queue.stream)?;
+                self.streaming.has_products = true;
                 flush(&queue.stream)?;
+            }
+            if pass.first == 0 && looks_ahead {
+                self.streaming.guessed_ahead = Some(layer + 1);
+                self.stage_guesses(cache, link, layer + 1, uses)?;
+            }
+            if pass.first == 0 && core_uses > 0 {
                 self.streaming.handed_over.synchronize()?;
                 let began = Instant::now();
                 self.mailbox.run(&self.model.layers[self.layers.clone()], layer, &self.store, &*self.cores);
@@ -149,8 +178,15 @@ impl Tier {
         self.keep_hot(cache, queue, layer)
     }
 
-    /// As many as arrive in `seconds`, and leave room in the area for what the layer's `uses` may want besides.
-    fn stage_guesses(&mut self, cache: &Cache, link: &mut Link, layer: usize, uses: usize, seconds: f64) -> Result<()> {
+    /// A layer's place in `window_seconds`.
+    fn kind(&self, layer: usize) -> usize {
+        usize::from(matches!(self.model.layers[self.layers.start + layer].mixer, Mixer::DeltaNet(_)))
+    }
+
+    /// As many as arrive before the routing, and leave room in the area for what the layer's `uses` may want besides.
+    fn stage_guesses(&mut self, cache: &Cache, link: &mut Link, layer: usize, uses: usize) -> Result<()> {
+        self.streaming.window[0].record(&link.stream)?;
+        let seconds = self.streaming.window_seconds[self.kind(layer)];
         self.ranking.clear();
         let in_ram = cache.missing(layer).filter(|&expert| self.store.holds(layer, expert));
         self.ranking.extend(in_ram.map(|expert| (self.popularity.chance(layer, expert), expert)));
@@ -163,7 +199,8 @@ impl Tier {
         staged.clear();
         wanted.clear();
         wanted.extend(self.ranking.iter().take(guesses).map(|&(_, expert)| expert));
-        self.stage_wanted(cache, link, layer)
+        self.stage_wanted(cache, link, layer)?;
+        flush(&link.stream)
     }
 
     /// Copies `wanted` to the end of the area.
@@ -178,7 +215,7 @@ impl Tier {
     }
 
     /// Lists the cores' uses, whose number it returns, and leaves the link's experts in `wanted`.
-    fn share_out(&mut self, cache: &Cache, layer: usize, rows: usize, used: usize) -> usize {
+    fn share_out(&mut self, cache: &Cache, layer: usize, rows: usize, used: usize, overlap: f64) -> usize {
         let Streaming { chosen, core_lists, most_uses, counts, misses, wanted, cursors, staged, .. } =
             &mut self.streaming;
         let chosen = &chosen.as_slice::<u32>()[..rows * used];
@@ -199,7 +236,7 @@ impl Tier {
                 wanted.push(expert);
             }
         }
-        let on_cores = self.costs[layer].with(self.prompt_slowness).share_prompt(misses, *most_uses);
+        let on_cores = self.costs[layer].with(self.prompt_slowness).share_prompt(misses, *most_uses, overlap);
         wanted.extend(misses[on_cores..].iter().map(|miss| miss.expert));
 
         cursors.clear();
@@ -224,7 +261,7 @@ impl Tier {
 
     /// Moves the staged experts that the reply is likely to want into the cache, which costs the link nothing.
     fn keep_hot(&mut self, cache: &mut Cache, queue: &Queue, layer: usize) -> Result<()> {
-        let (Streaming { table, staged, .. }, worth) =
+        let (Streaming { table, earlier_staged: staged, .. }, worth) =
             (&mut self.streaming, |expert| self.popularity.worth(layer, expert));
         staged.sort_unstable_by(|&a, &b| worth(b).total_cmp(&worth(a)).then(a.cmp(&b)));
         self.ranking.clear();

@@ -1,6 +1,7 @@
 //! Reading a span of a prompt: layer by layer, in chunks, in scratch borrowed from the pool's high end.
 
 use esker_device::{Input, Op, Result, Step};
+use esker_model::{Layer, Mixer};
 
 use super::{Gpu, expert_block, misplaced};
 use crate::entry::Entry;
@@ -91,15 +92,31 @@ impl Gpu {
         Ok(Pass { scratch: sizes.at(start), first: 0, rows, decoding: false })
     }
 
+    /// Whether this is a layer of the span that wants experts from the link, and no n-gram rows or pages before them.
+    fn wants_only_experts(&self, layer: usize) -> bool {
+        layer < self.blocks.trunk_layers() && self.cache.missing(layer).next().is_some() && {
+            let Layer { ngram, mixer, .. } = &self.model.layers[self.blocks.range.start + layer];
+            ngram.is_none() && !(matches!(mixer, Mixer::Attention(_)) && self.sequences.stages_pages())
+        }
+    }
+
     fn read_experts(&mut self, layer: usize, span: &Pass) -> Result<()> {
         let (block, wiring) = (expert_block(&self.blocks, layer)?, self.wiring(layer, 0));
         self.last_routing = span.scratch.chosen;
         span.chunks(self.chunk).try_for_each(|pass| block.route(&self.queue, &pass))?;
         let is_complete = self.cache.missing(layer).next().is_none();
+        let is_free = self.wants_only_experts(layer + 1);
         match &mut self.tier {
-            Some(tier) if !is_complete => {
-                tier.stream_layer(&mut self.cache, &mut self.link, &self.queue, block, &wiring, span, self.chunk)
-            }
+            Some(tier) if !is_complete => tier.stream_layer(
+                &mut self.cache,
+                &mut self.link,
+                &self.queue,
+                block,
+                &wiring,
+                span,
+                self.chunk,
+                is_free,
+            ),
             _ => span.chunks(self.chunk).try_for_each(|pass| {
                 block.multiply(&self.queue, &pass, wiring.table)?;
                 block.combine(&self.queue, &pass, &wiring)

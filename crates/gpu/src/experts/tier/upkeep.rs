@@ -15,6 +15,10 @@ impl Tier {
     /// Has `stream` wait for the experts that are on their way. Only `addresses` hold slots from now on.
     pub fn settle(&mut self, cache: &mut Cache, addresses: Range<u64>, link: &Link, stream: &Stream) -> Result<()> {
         self.await_arrivals(cache, link, stream)?;
+        // A read that has failed may have left copies to its staging area behind.
+        if self.streaming.guessed_ahead.take().is_some() {
+            link.precede(stream)?;
+        }
         if cache.confine(addresses, &self.store, &self.popularity, stream, &mut self.ranking)? {
             link.follow(stream)?;
         }
