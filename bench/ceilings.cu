@@ -50,6 +50,29 @@ __global__ void multiply(int* out) {
     if (total == 1) *out = 1;
 }
 
+// The same with a block format's scales: each result is multiplied by its row's and by its token's, as floats.
+__global__ void multiply_and_scale(int* out) {
+    float sums[IN_FLIGHT][4] = {}, total = 0;
+    const float row_scale = __int_as_float(0x3a000000 + threadIdx.x), origin = -0x1.8p23f * row_scale, token_scale = 3 * row_scale;
+    // All differ, or the compiler would copy them for each instruction.
+    unsigned a[4], b[IN_FLIGHT][2], starts[4];
+    for (int j = 0; j < 4; j++) a[j] = threadIdx.x * (0x01234567u + j), starts[j] = 0x4b400000 + threadIdx.x + j;
+    for (int i = 0; i < 2 * IN_FLIGHT; i++) b[i / 2][i % 2] = a[0] * (77 + i);
+#pragma unroll 4
+    for (int round = 0; round < PRODUCT_ROUNDS; round++, a[0]++) {
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT; i++) {
+            int dots[4];
+            asm volatile("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%10,%11,%12,%13};"
+                : "=r"(dots[0]), "=r"(dots[1]), "=r"(dots[2]), "=r"(dots[3])
+                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[i][0]), "r"(b[i][1]), "r"(starts[0]), "r"(starts[1]), "r"(starts[2]), "r"(starts[3]));
+            for (int j = 0; j < 4; j++) sums[i][j] = fmaf(fmaf(__int_as_float(dots[j]), row_scale, origin), token_scale, sums[i][j]);
+        }
+    }
+    for (auto& sum : sums) total += sum[0] + sum[1] + sum[2] + sum[3];
+    if (total == 1) *out = 1;
+}
+
 // A decoder's two kinds of instruction, in turn: logic, and a dot product of four bytes.
 __global__ void integers(int* out) {
     unsigned words[IN_FLIGHT], sums[IN_FLIGHT] = {}, total = 0;
@@ -170,10 +193,10 @@ void measure(int sms) {
         return bytes / 1e9 / least_seconds([&] { stream<<<8 * sms, THREADS>>>(from, bytes / sizeof(uint4), (int*)on_card); });
     };
     const double copy = least_seconds([&] { check(cudaMemcpyAsync(on_card, in_ram, 4 * round_bytes, cudaMemcpyDefault)); });
-    const double products = least_seconds([&] { multiply<<<2 * sms, THREADS>>>((int*)on_card); });
-    std::printf("%d multiprocessors: VRAM %.0f GB/s; the link %.1f by a copy and %.1f by a kernel; %.0f TMAC/s\n", sms,
-                gbs(on_card, bytes), 4 * round_bytes / 1e9 / copy, gbs(in_ram, 4 * round_bytes),
-                2.0 * sms * (THREADS / 32) * PRODUCT_ROUNDS * IN_FLIGHT * 4096 / 1e12 / products);
+    const double trillions = 2.0 * sms * (THREADS / 32) * PRODUCT_ROUNDS * IN_FLIGHT * 4096 / 1e12;
+    auto tmacs = [&](void (*kernel)(int*)) { return trillions / least_seconds([&] { kernel<<<2 * sms, THREADS>>>((int*)on_card); }); };
+    std::printf("%d multiprocessors: VRAM %.0f GB/s; the link %.1f by a copy and %.1f by a kernel; %.0f TMAC/s, or %.0f with scales\n", sms,
+                gbs(on_card, bytes), 4 * round_bytes / 1e9 / copy, gbs(in_ram, 4 * round_bytes), tmacs(multiply), tmacs(multiply_and_scale));
     const double billions = 4.0 * sms * THREADS * PRODUCT_ROUNDS * IN_FLIGHT / 1e9;
     std::printf("  %.0f billion integer operations a second, or %.0f billion look-ups\n",
                 2 * billions / least_seconds([&] { integers<<<4 * sms, THREADS>>>((int*)on_card); }),
