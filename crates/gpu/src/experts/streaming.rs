@@ -48,7 +48,8 @@ pub struct Streaming {
     area_bytes: usize,
     /// When the link became free for a layer's guesses, and when that layer's routing was known.
     window: [Event; 2],
-    /// The time between them in this span's last layers with attention, and with a delta net. At first an estimate.
+    /// The time between them, with the host's for sharing out, in this span's last layers with attention and with a
+    /// delta net. At first an estimate.
     window_seconds: [f64; 2],
     /// Around the card's products for a layer's first chunk, and whether this span has recorded them.
     products: [Event; 2],
@@ -128,7 +129,7 @@ impl Tier {
             self.stage_guesses(cache, link, layer, uses)?;
         }
         queue.stream.synchronize()?;
-        let kind = self.kind(layer);
+        let (kind, woken) = (self.kind(layer), Instant::now());
         let Streaming { window: [free, routed], window_seconds, products: [began, ended], has_products, .. } =
             &mut self.streaming;
         window_seconds[kind] = if free.is_done()? { routed.elapsed_since(free)?.as_secs_f64() } else { 0.0 };
@@ -142,6 +143,7 @@ impl Tier {
             block.hand_over(queue, span, wiring, [lists, lists + 4 * most], core_uses)?;
             self.streaming.handed_over.record(&queue.stream)?;
         }
+        self.streaming.window_seconds[kind] += woken.elapsed().as_secs_f64();
         self.stage_wanted(cache, link, layer)?;
         link.precede(&queue.stream)?;
         flush(&link.stream)?;
