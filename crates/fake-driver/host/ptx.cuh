@@ -32,6 +32,8 @@ DEVICE u32 prmt(u32 low, u32 high, u32 selectors) {
     return (bytes & ~spread) | ((bytes >> 7 & 0x01010101u) * 255 & spread);
 }
 
+DEVICE u32 fresh_thread_index() { return threadIdx.x; }
+
 // Reads, so that an address outside the card's buffers faults.
 DEVICE void prefetch_l2(const void* global) { (void)*(const volatile u8*)global; }
 

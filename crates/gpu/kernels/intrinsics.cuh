@@ -127,6 +127,15 @@ template <int N, bool PASSING = false> struct Copies {
 #endif
 };
 
+// threadIdx.x, but what follows from it is worked out here, and not kept in registers around a loop.
+DEVICE u32 fresh_thread_index() {
+#ifdef __HIP__
+    return threadIdx.x;
+#else
+    return ptx::fresh_thread_index();
+#endif
+}
+
 // Ends a stretch of unrolled work on these sums. AMD's compiler would start all stretches at once, and then spill.
 template <int N> DEVICE void settle(float (&sums)[N]) {
 #ifdef __HIP__

@@ -37,6 +37,13 @@ DEVICE u32 prmt(u32 low, u32 high, u32 selectors) {
 
 DEVICE void prefetch_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" :: "l"(global)); }
 
+DEVICE u32 fresh_thread_index() {
+    u32 index;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+    __builtin_assume(index < 1024);
+    return index;
+}
+
 DEVICE u64 nanoseconds() {
     u64 t;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t));

@@ -46,12 +46,13 @@ template <bool GROUPED_, int TOKENS_> struct TileTokens {
 };
 
 // Writes a use's results for `row` and the rows that follow at steps of APART, as far as the matrix goes.
-template <bool GROUPED_, int COUNT, int APART = 8> DEVICE void write_outputs(const TileParameters& p, u32 use, u32 row, const float (&sums)[COUNT]) {
+template <bool GROUPED_, bool ALL_EXIST, int COUNT, int APART = 8>
+DEVICE void write_outputs(const TileParameters& p, u32 use, u32 row, const float (&sums)[COUNT]) {
     float* to = p.output + (u64)use * p.output_stride + row;
     if (GROUPED_ || p.adds == 0) {
 #pragma unroll
         for (int i = 0; i < COUNT; i++) {
-            if (row + APART * i < p.rows) to[APART * i] = sums[i];
+            if (ALL_EXIST || row + APART * i < p.rows) to[APART * i] = sums[i];
         }
         return;
     }
@@ -60,7 +61,7 @@ template <bool GROUPED_, int COUNT, int APART = 8> DEVICE void write_outputs(con
         const float scale = p.adds > 1 ? p.scale * __ldg(p.stream_weights + use * MOST_STREAMS + stream) : p.scale;
 #pragma unroll
         for (int i = 0; i < COUNT; i++) {
-            if (row + APART * i < p.rows) add_alone(to + APART * i, scale * sums[i]);
+            if (ALL_EXIST || row + APART * i < p.rows) add_alone(to + APART * i, scale * sums[i]);
         }
     }
 }

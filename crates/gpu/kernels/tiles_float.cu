@@ -90,6 +90,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) float_tiles(const TileP
         float sum = 0;
 #pragma unroll
         for (int q = 0; q < QUARTERS; q++) sum += shared.partial[q][token][row];
-        write_outputs<GROUPED, 1>(p, tokens.use(p, token), first_row + row, {sum * factors[token]});
+        write_outputs<GROUPED, true, 1>(p, tokens.use(p, token), first_row + row, {sum * factors[token]});
     }
 }

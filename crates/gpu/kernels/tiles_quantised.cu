@@ -3,7 +3,8 @@
 // Blocks go to shared memory as they lie on the card, and each warp decodes its 32 rows straight into matrix
 // fragments, which then serve its 64 tokens.
 //
-// Defines: FORMAT, COLS, GROUPED, WARPS, STAGES, BLOCKS (on a multiprocessor), SHARED_BYTES.
+// Defines: FORMAT, COLS, GROUPED, WARPS, STAGES, BLOCKS (on a multiprocessor), SHARED_BYTES, and WHOLE_BLOCKS if the rows
+// are a multiple of a block's.
 // `products/tiles.rs` chooses them.
 #include "activations.cuh"
 #include "tile_i8.cuh"
@@ -24,18 +25,24 @@ struct Stage {
     Words4 inputs[RECORDS][TOKENS][RECORD_CHUNKS | 1];
 };
 
+// Rows this far apart have the same skew.
+constexpr int PERIOD = 16 / ((ROW_BYTES | 16) & -(ROW_BYTES | 16));
+constexpr int ROWS_AT_ONCE = THREADS / ROW_CHUNKS < PERIOD ? PERIOD : THREADS / ROW_CHUNKS / PERIOD * PERIOD;
+constexpr int PLACE_ROUNDS = (ROWS_AT_ONCE * ROW_CHUNKS + THREADS - 1) / THREADS;
+constexpr int TOKENS_AT_ONCE = THREADS / RECORD_CHUNKS, TOKEN_ROUNDS = (TOKENS + TOKENS_AT_ONCE - 1) / TOKENS_AT_ONCE;
+
 // Kept here and not in registers, of which the sums leave few.
 struct alignas(16) Task {
     const u8* weights;
-    u32 rows, tokens;
+    u32 tokens;
 };
 
 struct Shared {
     Stage stages[STAGES];
     Task task;
-    // Threads without a token read past the first list.
-    u32 input_rows[TOKENS], uses[TOKENS];
-    u8 book[F::BOOK_BYTES + 16];
+    // Where the tokens' inputs start, in 16 bytes, and in the order in which threads want them.
+    u32 input_starts[TOKENS_AT_ONCE * TOKEN_ROUNDS], uses[TOKENS];
+    alignas(16) u8 book[F::BOOK_BYTES + 16];
 };
 
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the host sizes the launch");
@@ -47,46 +54,48 @@ constexpr float ORIGIN = F::SPLIT ? 0x1p-138f * F::BOUND : 0x1.8p23f;
 // Scales are raised by LIFT, and results by 1 / (LIFT * UNIT).
 constexpr float LIFT = F::SPLIT ? 0x1p100f : 1, RESTORE = F::SPLIT ? 0x1p49f : 1;
 
-// Rows this far apart have the same skew.
-constexpr int PERIOD = 16 / ((ROW_BYTES | 16) & -(ROW_BYTES | 16));
-constexpr int ROWS_AT_ONCE = THREADS / ROW_CHUNKS < PERIOD ? PERIOD : THREADS / ROW_CHUNKS / PERIOD * PERIOD;
-constexpr int TOKENS_AT_ONCE = THREADS / RECORD_CHUNKS, TOKEN_ROUNDS = (TOKENS + TOKENS_AT_ONCE - 1) / TOKENS_AT_ONCE;
-
 // A thread keeps its place within a row, so that its addresses differ by constants.
-DEVICE void fetch(Shared& shared, const TileParameters& p, int step) {
-    Stage& stage = shared.stages[step % STAGES];
-    if (step < STEPS) {
+DEVICE void fetch(Shared& shared, const TileParameters& p, u32 item, u32 first_row, int step) {
+    Stage& stage = shared.stages[item % STAGES];
+    if (first_row < p.rows) {
         // A load from shared memory would wait for any copy before it, so all come first.
         const Task task = shared.task;
-        const u32 token = threadIdx.x / RECORD_CHUNKS;
-        u32 input_rows[TOKEN_ROUNDS];
+        const u32 thread = fresh_thread_index(), token = min(thread / RECORD_CHUNKS, TOKENS_AT_ONCE - 1u);
+        u32 input_starts[TOKEN_ROUNDS];
 #pragma unroll
-        for (int round = 0; round < TOKEN_ROUNDS; round++) input_rows[round] = shared.input_rows[token + round * TOKENS_AT_ONCE];
+        for (int round = 0; round < TOKEN_ROUNDS; round++) input_starts[round] = shared.input_starts[token * TOKEN_ROUNDS + round];
 #pragma unroll
-        for (int first_place = 0; first_place < ROWS_AT_ONCE * ROW_CHUNKS; first_place += THREADS) {
-            const u32 place = first_place + threadIdx.x, row = place / ROW_CHUNKS, chunk = place % ROW_CHUNKS;
+        for (int round = 0; round < PLACE_ROUNDS; round++) {
+            const u32 place = round * THREADS + thread, row = place / ROW_CHUNKS, chunk = place % ROW_CHUNKS;
             const u32 at = ((row * ROW_BYTES + step * STEP_BYTES) & ~15u) + 16 * chunk;
-            const bool inside = (SKEW == 0 && COLS % STEP == 0) || at < (row + 1) * ROW_BYTES;
-            const int rows = row < ROWS_AT_ONCE && inside ? task.rows - row : 0;
-            const u8* from = task.weights + at;
+            const bool inside = row < ROWS_AT_ONCE && ((SKEW == 0 && COLS % STEP == 0) || at < (row + 1) * ROW_BYTES);
+            const int rows = (WHOLE_BLOCKS ? ROWS : (int)min(p.rows - first_row, (u32)ROWS)) - (int)row;
+            const u8* from = task.weights + (u64)first_row * ROW_BYTES + at;
             Words4* to = &stage.weights[row][chunk];
             Copies<(ROWS + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE> copies;
+            if (!inside) continue;
 #pragma unroll
-            for (int first = 0; first < ROWS; first += ROWS_AT_ONCE) copies.add_if(first < rows, to + first * (ROW_CHUNKS | 1), from + first * ROW_BYTES);
+            for (int first = 0; first < ROWS; first += ROWS_AT_ONCE) {
+                const bool is_sure = WHOLE_BLOCKS && first + ROWS_AT_ONCE <= ROWS;
+                copies.add_if(is_sure || first < rows, to + first * (ROW_CHUNKS | 1), from + first * ROW_BYTES);
+            }
             copies.finish();
         }
-        const u32 chunk = threadIdx.x % RECORD_CHUNKS;
-        const int tokens = token < TOKENS_AT_ONCE ? task.tokens - token : 0;
-        const u8* input = p.input + (step * RECORDS * sizeof(Record) + 16 * chunk);
-        Words4* to = &stage.inputs[0][token][chunk];
-        Copies<TOKEN_ROUNDS * RECORDS> copies;
+        if (thread < TOKENS_AT_ONCE * RECORD_CHUNKS) {
+            const u32 chunk = thread - token * RECORD_CHUNKS;
+            const int tokens = (GROUPED ? task.tokens : TOKENS) - token;
+            const u8* input = p.input + (step * RECORDS * sizeof(Record) + 16 * chunk);
+            Words4* to = &stage.inputs[0][token][chunk];
+            Copies<TOKEN_ROUNDS * RECORDS> copies;
 #pragma unroll
-        for (int first = 0; first < TOKENS; first += TOKENS_AT_ONCE) {
-            const u8* from = input + (u64)input_rows[first / TOKENS_AT_ONCE] * INPUT_BYTES;
+            for (int first = 0; first < TOKENS; first += TOKENS_AT_ONCE) {
+                const u8* from = input + (u64)input_starts[first / TOKENS_AT_ONCE] * 16;
+                const bool wanted = (!GROUPED && first + TOKENS_AT_ONCE <= TOKENS) || first < tokens;
 #pragma unroll
-            for (int r = 0; r < RECORDS; r++) copies.add_if(first < tokens, to + (r * TOKENS + first) * (RECORD_CHUNKS | 1), from + r * sizeof(Record));
+                for (int r = 0; r < RECORDS; r++) copies.add_if(wanted, to + (r * TOKENS + first) * (RECORD_CHUNKS | 1), from + r * sizeof(Record));
+            }
+            copies.finish();
         }
-        copies.finish();
     }
     copy_commit();
 }
@@ -98,63 +107,73 @@ DEVICE void fetch(Shared& shared, const TileParameters& p, int step) {
 #include "tiles_quantised_words.cuh"
 #endif
 
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) quantised_tiles(const TileParameters p) {
-    Shared& shared = *(Shared*)shared_memory();
-    const TileTokens<GROUPED, TOKENS> tokens(p, ROW_BYTES);
-    if (tokens.count == 0) return;
-    const u32 first_row = blockIdx.x * ROWS, last_row = p.rows - first_row - 1;
-    if (threadIdx.x == 0) shared.task = {tokens.weights + (u64)first_row * ROW_BYTES, min(last_row + 1, (u32)ROWS), tokens.count};
-    const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-    const u32 warp_row = 32 * warp, own_row = warp_row + first_own_row(lane);
-
-    for (u32 token = threadIdx.x; token < TOKENS; token += THREADS) {
-        u32 use = tokens.use(p, token);
-        shared.uses[token] = use;
-        shared.input_rows[token] = use / p.uses_per_input;
-    }
-    __syncthreads();
-    fetch_book<F, THREADS>(shared.book, p.book);
-#pragma unroll
-    for (int step = 0; step < STAGES - 1; step++) fetch(shared, p, step);
-
-    Sums sums = {};
-#pragma unroll 1
-    for (int step = 0; step < STEPS; step++) {
-        if (STAGES > 1) copy_wait<(STAGES > 1 ? STAGES - 2 : 0)>();
-        __syncthreads();
-        fetch(shared, p, step + STAGES - 1);
-        if (STAGES == 1) {
-            copy_wait<0>();
-            __syncthreads();
-        }
-        if (warp_row > last_row) continue;
-#if RDNA >= 3
-        add_step(sums, shared, step, own_row, tokens.count);
-#else
-        if (GROUPED && tokens.count <= 16) {
-            add_step<2>(sums, shared, step, own_row);
-        } else if (GROUPED && tokens.count <= 32) {
-            add_step<4>(sums, shared, step, own_row);
-        } else {
-            add_step<8>(sums, shared, step, own_row);
-        }
-#endif
-    }
-
+// `row` is the lane's first.
+DEVICE void write_sums(const Shared& shared, const TileParameters& p, const Sums& sums, u32 row) {
+    const u32 tokens = shared.task.tokens;
 #if RDNA >= 3
 #pragma unroll
     for (int i = 0; i < TOKENS / 2; i++) {
         const u32 token = i / 8 * 16 + result_row(i % 8);
         const float results[2] = {sums[i / 8][0][i % 8], sums[i / 8][1][i % 8]};
-        if (token < tokens.count) write_outputs<GROUPED, 2, 16>(p, shared.uses[token], first_row + own_row, results);
+        if (token < tokens) write_outputs<GROUPED, WHOLE_BLOCKS, 2, 16>(p, shared.uses[token], row, results);
     }
 #else
 #pragma unroll
     for (int i = 0; i < 16; i++) {
-        const u32 token = i / 2 * 8 + lane % 4 * 2 + i % 2;
+        const u32 token = i / 2 * 8 + fresh_thread_index() % 4 * 2 + i % 2;
         const auto& tile = sums[i / 2];
         const float results[4] = {RESTORE * tile[0][i % 2], RESTORE * tile[0][2 + i % 2], RESTORE * tile[1][i % 2], RESTORE * tile[1][2 + i % 2]};
-        if (token < tokens.count) write_outputs<GROUPED>(p, shared.uses[token], first_row + own_row, results);
+        if (token < tokens) write_outputs<GROUPED, WHOLE_BLOCKS>(p, shared.uses[token], row, results);
     }
 #endif
+}
+
+// A block takes every gridDim.x-th stretch of rows, and asks for the next one's first step before it writes its sums.
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) quantised_tiles(const TileParameters p) {
+    static_assert(STAGES <= 2);
+    Shared& shared = *(Shared*)shared_memory();
+    const TileTokens<GROUPED, TOKENS> tokens(p, ROW_BYTES);
+    if (tokens.count == 0) return;
+    if (threadIdx.x == 0) shared.task = {tokens.weights, tokens.count};
+    const u32 warp_row = threadIdx.x / 32 * 32, own_row = warp_row + first_own_row(threadIdx.x % 32);
+
+    for (u32 token = threadIdx.x; token < TOKENS; token += THREADS) {
+        u32 use = tokens.use(p, token);
+        shared.uses[token] = use;
+        shared.input_starts[token % TOKENS_AT_ONCE * TOKEN_ROUNDS + token / TOKENS_AT_ONCE] = use / p.uses_per_input * (INPUT_BYTES / 16);
+    }
+    __syncthreads();
+    fetch_book<F, THREADS>(shared.book, p.book);
+    if (STAGES > 1) fetch(shared, p, 0, blockIdx.x * ROWS, 0);
+
+    u32 item = 0;
+#pragma unroll 1
+    for (u32 first_row = blockIdx.x * ROWS; first_row < p.rows; first_row += gridDim.x * ROWS) {
+        Sums sums = {};
+#pragma unroll 1
+        for (int step = 0; step < STEPS; step++, item++) {
+            if (STAGES > 1) copy_wait<0>();
+            __syncthreads();
+            const bool wraps = step + STAGES - 1 == STEPS;
+            fetch(shared, p, item + STAGES - 1, first_row + (wraps ? gridDim.x * ROWS : 0), wraps ? 0 : step + STAGES - 1);
+            if (STAGES == 1) {
+                copy_wait<0>();
+                __syncthreads();
+            }
+            if (!WHOLE_BLOCKS && first_row + warp_row >= p.rows) continue;
+            const Stage& stage = shared.stages[item % STAGES];
+#if RDNA >= 3
+            add_step(sums, stage, shared.book, step, own_row, tokens.count);
+#else
+            if (GROUPED && tokens.count <= 16) {
+                add_step<2>(sums, stage, shared.book, step, own_row);
+            } else if (GROUPED && tokens.count <= 32) {
+                add_step<4>(sums, stage, shared.book, step, own_row);
+            } else {
+                add_step<8>(sums, stage, shared.book, step, own_row);
+            }
+#endif
+        }
+        write_sums(shared, p, sums, first_row + own_row);
+    }
 }

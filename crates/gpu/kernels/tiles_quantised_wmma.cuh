@@ -53,8 +53,7 @@ struct Weights {
 };
 
 // Adds one step for the tiles that hold the first `tokens`. A form for each count would keep the sums twice.
-DEVICE void add_step(Sums& sums, const Shared& shared, int step, u32 own_row, u32 tokens) {
-    const Stage& stage = shared.stages[step % STAGES];
+DEVICE void add_step(Sums& sums, const Stage& stage, const u8* book, int step, u32 own_row, u32 tokens) {
     const u32 skew = SKEW ? (own_row * ROW_BYTES + step * STEP_BYTES) % 16 : 0;
 #pragma unroll 1
     for (u32 group = 0; group < STEP / 32; group++) {
@@ -63,7 +62,7 @@ DEVICE void add_step(Sums& sums, const Shared& shared, int step, u32 own_row, u3
 #pragma unroll
         for (int r = 0; r < 2; r++) {
             const u8* row = (const u8*)stage.weights[own_row + 16 * r] + (skew & ~3);
-            decoded[r].decode(view_block<F>(row, skew % 4 + 32 * group / F::VALUES * F::BYTES, shared.book), group % (F::VALUES / 32));
+            decoded[r].decode(view_block<F>(row, skew % 4 + 32 * group / F::VALUES * F::BYTES, book), group % (F::VALUES / 32));
         }
 #pragma unroll
         for (int tile = 0; tile < TOKENS / 16; tile++) {

@@ -113,8 +113,7 @@ template <int TILES, class G> DEVICE void add_offsets(Sums& sums, const Stage& s
 constexpr int UNROLLED_GROUPS = __CUDA_ARCH__ < 750 ? 1 : STEP == 128 || OFFSETS_APART ? STEP / 32 : GROUPED ? 2 : 4;
 
 // Adds one step for the first TILES tiles of tokens. It has no branch, so that their latencies overlap.
-template <int TILES> DEVICE void add_step(Sums& sums, const Shared& shared, int step, u32 own_row) {
-    const Stage& stage = shared.stages[step % STAGES];
+template <int TILES> DEVICE void add_step(Sums& sums, const Stage& stage, const u8* book, int step, u32 own_row) {
 #if __CUDA_ARCH__ >= 800
     if constexpr (OFFSETS_APART) add_offsets<TILES, F>(sums, stage, own_row);
 #endif
@@ -126,7 +125,7 @@ template <int TILES> DEVICE void add_step(Sums& sums, const Shared& shared, int 
         for (int r = 0; r < 4; r++) {
             const u32 skew = SKEW ? (own_row * ROW_BYTES + 8 * r % PERIOD * ROW_BYTES + step * STEP_BYTES) % 16 : 0;
             const u8* row = (const u8*)stage.weights[own_row] + (skew & ~3) + 8 * r * sizeof(stage.weights[0]);
-            const F block = view_block<F>(row, skew % 4 + 32 * group / F::VALUES * F::BYTES, shared.book);
+            const F block = view_block<F>(row, skew % 4 + 32 * group / F::VALUES * F::BYTES, book);
             decoded[r / 2].decode(r % 2, block, group % (F::VALUES / 32));
         }
 #pragma unroll

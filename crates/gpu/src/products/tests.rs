@@ -123,6 +123,13 @@ fn cards_with_more_shared_memory_multiply_in_longer_tiles_and_with_copies_of_a_b
 }
 
 #[test]
+fn a_prompts_blocks_take_several_stretches_of_a_tall_matrix() {
+    for (arch, rows) in [(90, 8320), (86, 8200)] {
+        check(arch, Format::Q8_0, [rows, 256]);
+    }
+}
+
+#[test]
 fn older_cards_multiply_too() {
     use Format::*;
     for (arch, format) in [(60, Q4_K), (60, Q6_K), (60, IQ2_S), (60, IQ3_XXS), (75, Q5_K), (75, Q2_K), (75, IQ4_NL)] {

@@ -11,6 +11,14 @@ use crate::scratch::{Rows, Scratch};
 /// Bytes of 128 rounded values with their scales.
 const RECORD_BYTES: usize = 160;
 
+/// What `Shared` of `tiles_quantised.cu` has beside its stages and its book.
+const LIST_BYTES: usize = 8 * Batches::TOKENS + 96;
+
+/// A block that takes several stretches of rows starts only once, but the last ones then end further apart. So it takes
+/// up to so many, and leaves each multiprocessor so many blocks.
+const MOST_STRETCHES: usize = 4;
+const LEAST_BLOCKS_EACH: usize = 32;
+
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct PrepareParameters {
@@ -102,6 +110,7 @@ struct Tiled {
     output_offset: usize,
     kernel: KernelId,
     block_rows: usize,
+    most_stretches: usize,
     threads: u32,
 }
 
@@ -116,26 +125,32 @@ impl Tiled {
         };
         if format.is_float() {
             let spec = spec("tiles_float.cu", "float_tiles").define("EIGHTS", if weights.rows > 8 { 4 } else { 1 });
-            return Self { weights, output_offset, kernel: catalog.kernel(spec, 0), block_rows: 32, threads: 256 };
+            let kernel = catalog.kernel(spec, 0);
+            return Self { weights, output_offset, kernel, block_rows: 32, most_stretches: 1, threads: 256 };
         }
         let step = format.block_values().max(128);
         let misalignment = (format.row_bytes(step) | weights.row_bytes() | 16).trailing_zeros();
         let row_chunks = (format.row_bytes(step) + 16 - (1 << misalignment)).div_ceil(16) | 1;
         let shared_bytes = |[warps, stages]: [usize; 2]| {
             let stage = 32 * warps * row_chunks * 16 + step / 128 * Batches::TOKENS * (RECORD_BYTES + 16);
-            stages * stage + 8 * Batches::TOKENS + code_book(format).map_or(0, <[i8]>::len) + 32
+            stages * stage + LIST_BYTES + code_book(format).map_or(0, <[i8]>::len)
         };
         let hardware = catalog.hardware;
         // Decoders that keep a large block's header, and the loops without asynchronous copies, need more registers.
         let blocks = if hardware.arch.copies_in_background() && step == 128 { 3 } else { 2 };
         let fits = |shape: &[usize; 2], blocks| shared_bytes(*shape) <= hardware.shared_bytes_each(blocks);
         let twice = Some([4, 2]).filter(|shape| hardware.arch.copies_in_background() && fits(shape, blocks));
-        let shape = twice.or([[4, 1], [2, 1]].into_iter().find(|shape| fits(shape, 1))).unwrap_or([1, 1]);
-        let [warps, stages] = shape;
+        // A block that has its multiprocessor to itself should bring more warps.
+        let is_alone = hardware.arch.copies_in_background() && !fits(&[4, 1], 2);
+        let once = [[8, 1], [4, 1], [2, 1]].into_iter().skip(usize::from(!is_alone)).find(|shape| fits(shape, 1));
+        let shape = twice.or(once).unwrap_or([1, 1]);
+        let ([warps, stages], block_rows) = (shape, 32 * shape[0]);
+        let blocks = if warps > 4 { 1 } else { blocks };
         let spec = spec("tiles_quantised.cu", "quantised_tiles").define("WARPS", warps).define("STAGES", stages);
         let spec = spec.define("BLOCKS", blocks).define("SHARED_BYTES", shared_bytes(shape));
+        let spec = spec.define("WHOLE_BLOCKS", weights.rows.is_multiple_of(block_rows));
         let kernel = catalog.kernel(spec, shared_bytes(shape));
-        Self { weights, output_offset, kernel, block_rows: 32 * warps, threads: 32 * warps as u32 }
+        Self { weights, output_offset, kernel, block_rows, most_stretches: MOST_STRETCHES, threads: block_rows as u32 }
     }
 }
 
@@ -229,7 +244,9 @@ impl Tiles {
                 padding: 0,
             };
             let token_blocks = batches.map_or(rows.div_ceil(Batches::TOKENS), |batches| batches.places);
-            let grid = [part.weights.rows.div_ceil(part.block_rows), token_blocks * source.slices()];
+            let (stretches, lists) = (part.weights.rows.div_ceil(part.block_rows), token_blocks * source.slices());
+            let each = stretches * lists / (LEAST_BLOCKS_EACH * queue.stream.context().sms() as usize);
+            let grid = [stretches.div_ceil(each.clamp(1, part.most_stretches)), lists];
             queue.launch(part.kernel, grid, part.threads, Start::AfterEarlier, &parameters)?;
         }
         Ok(())
