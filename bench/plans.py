@@ -46,6 +46,7 @@ class Case:
 
 
 CAP = "--vram-mib 12000"
+SLICE = "--sms 32 --link-gbs 12"
 CASES = {
     "vram-ladder": Case("qwen36", ""),
     "12gb-ladder": Case("qwen36", CAP),
@@ -58,6 +59,10 @@ CASES = {
     "pin-9": Case("qwen36", f"{CAP} --pin-gib 9"),
     "flash-24gb": Case("flash-next", "--vram-mib 24000"),
     "flash-12gb": Case("flash-next", CAP),
+    "slice": Case("qwen36", SLICE),
+    "slice-12gb": Case("qwen36", f"{CAP} {SLICE}"),
+    "flash-slice": Case("flash-next", SLICE),
+    "flash-slice-12gb": Case("flash-next", f"{CAP} {SLICE}"),
 }
 MORE_AND_MORE_PINNED = ["pin-0", "pin-9", "12gb-ladder"]
 
