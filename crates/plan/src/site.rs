@@ -183,6 +183,11 @@ impl<'a> Site<'a> {
         let one_chunk = sizes.scratch_bytes(self.layers.clone(), fit.chunk, fit.chunk) as f64;
         let span_row_bytes = (fit.scratch_bytes as f64 - one_chunk) / (span - chunk).max(1.0);
         let has_head = self.layers.end == shape.layers();
+        let shelved = if fit.expert_ram_bytes == 0 {
+            0.0
+        } else {
+            self.card.host.pinned * fit.sequences.saved_state_bytes as f64
+        };
         StageCosts {
             card: self.card.rates,
             host: if fit.expert_ram_bytes == 0 { HostRates { in_ram: 1.0, ..self.card.host } } else { self.card.host },
@@ -195,7 +200,7 @@ impl<'a> Site<'a> {
             residual_bytes: shape.residual_bytes,
             hands_over: !has_head,
             has_company: self.layers.len() < shape.layers(),
-            pool_bytes: (self.pool_bytes() - fit.sequences.state_bytes) as f64,
+            pool_bytes: (self.pool_bytes() - fit.sequences.state_bytes) as f64 + shelved,
             token_bytes: fit.sequences.token_bytes,
             resident_tokens: fit.sequences.resident_tokens as f64,
             block_cache_bytes: fit.sequences.block_cache_bytes as f64,

@@ -28,8 +28,9 @@ pub trait Sizes {
 pub struct SequenceRoom {
     /// On the card, with the whole context in use.
     pub bytes: usize,
-    /// Of that, the recurrent states.
+    /// Of that, the recurrent states, and the part of those that one user leaves in RAM where it can be pinned.
     pub state_bytes: usize,
+    pub saved_state_bytes: usize,
     /// A token's keys and values. Those of `resident_tokens` stay on the card, and the others take `ram_bytes`.
     pub token_bytes: f64,
     pub resident_tokens: usize,

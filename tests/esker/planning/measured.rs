@@ -11,7 +11,7 @@ const DEPTH: usize = 128;
 
 #[test]
 fn predictions_are_near_what_a_card_did() {
-    let text = std::fs::read_to_string(fixture("rigs/h100-measured.json")).unwrap();
+    let text = std::fs::read_to_string(fixture("rigs/h200-measured.json")).unwrap();
     let mut faults = Vec::new();
     for run in serde_json::from_str::<Vec<serde_json::Value>>(&text).unwrap() {
         let [model, flags] = ["standin", "flags"].map(|key| run[key].as_str().unwrap());

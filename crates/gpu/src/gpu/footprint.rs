@@ -112,6 +112,7 @@ impl Footprint {
         SequenceRoom {
             bytes: budget.bytes,
             state_bytes: sizes.least(&Capacity { pages: 0, ..capacity.clone() }, None).bytes,
+            saved_state_bytes: capacity.states.saturating_sub(1) * sizes.state,
             token_bytes: (sizes.body + sizes.index) as f64 / PAGE_TOKENS as f64,
             resident_tokens: budget.frames * PAGE_TOKENS,
             ram_bytes: budget.pages_in_ram(&capacity) * sizes.body,

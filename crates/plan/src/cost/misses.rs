@@ -17,10 +17,10 @@ const MOST_CORE_USES: f64 = 4096.0;
 
 /// An expert's first use in a prompt against one in a decode step: a few rows cost more each than many do. Fitted to reads
 /// of 128 tokens behind a slow link.
-const FIRST_USE_IN_PROMPT: f64 = 1.5;
+const FIRST_USE_IN_PROMPT: f64 = 1.25;
 
 /// The share of a guessed expert's copy that the card waits for all the same. Fitted to reads of 8,192 tokens.
-const UNHIDDEN_SHARE: f64 = 0.08;
+const UNHIDDEN_SHARE: f64 = 0.05;
 
 /// What guessing adds to a layer, and the part of a copy's time for which the link idles because only whole experts are
 /// copied. Fitted to both stand-ins on an H100.
@@ -195,20 +195,21 @@ impl PromptMisses {
     }
 
     /// The seconds that the card waits once the routing is known, and the seconds for which the cores or RAM are busy.
-    /// `busy` is the card's own time for the layer, in which the link brings the likeliest experts.
-    pub fn expect(&self, busy: f64) -> [f64; 2] {
+    /// `busy` is the card's own time for the layer, in which the link brings the likeliest experts. With all
+    /// experts pinned, the cores go on for `overlap` of that.
+    pub fn expect(&self, busy: f64, overlap: f64) -> [f64; 2] {
         let MissCosts { link, staging, link_fraction, .. } = self.costs;
         // Pinned experts cross while others are staged.
         let each = link.max(self.unpinned * staging);
         let guesses = if self.costs.may_copy_ahead() { (busy / each).min(self.missing) } else { 0.0 };
         let left = (self.missing - guesses) * self.used;
-        let [mut wait, mut cores] = self.share(left, self.unpinned);
+        let [mut wait, mut cores] = self.share(left, self.unpinned, overlap * (1.0 - self.unpinned));
         if link_fraction.is_none() && self.unpinned > 0.0 {
             // Or the cores run the unpinned ones, whatever their uses, and the link has only the others.
             let run = (MOST_CORE_USES / (left * self.unpinned * (1.0 + self.further_uses))).min(1.0);
             let unpinned =
                 left * self.unpinned * (run * self.core_seconds().iter().sum::<f64>() + (1.0 - run) * staging);
-            let [other_wait, other_cores] = self.share(left, 0.0).map(|seconds| seconds.max(unpinned));
+            let [other_wait, other_cores] = self.share(left, 0.0, 0.0).map(|seconds| seconds.max(unpinned));
             (wait, cores) = (wait.min(other_wait), cores.min(other_cores));
         }
         let host = (cores + guesses * self.unpinned * staging).max((left + guesses) * self.ram_seconds);
@@ -221,12 +222,13 @@ impl PromptMisses {
     }
 
     /// The wait for so many experts that are `left`, of which this share must be staged, and the cores' time.
-    fn share(&self, left: f64, unpinned: f64) -> [f64; 2] {
+    fn share(&self, left: f64, unpinned: f64, overlap: f64) -> [f64; 2] {
         let ([first, further], staging) = (self.core_seconds(), unpinned * self.costs.staging);
         let link = self.costs.link.max(staging);
         // The cores take the least used share x of those, which has x + further_uses x² uses for each expert left.
         let root = |a: f64, b: f64, c: f64| 2.0 * c / (b + (b * b + 4.0 * a * c).sqrt());
-        let balanced = if link > staging { root(further, first + link - staging, link - staging) } else { 0.0 };
+        let lead = link - staging + overlap / left.max(f64::EPSILON);
+        let balanced = if lead > 0.0 { root(further, first + link - staging, lead) } else { 0.0 };
         let lightest = (staging - first) / (2.0 * further);
         let most = if left * (1.0 + self.further_uses) > MOST_CORE_USES {
             root(self.further_uses, 1.0, MOST_CORE_USES / left)
@@ -235,7 +237,7 @@ impl PromptMisses {
         };
         let x = self.costs.link_fraction.map_or(balanced.max(lightest), |fraction| 1.0 - fraction).min(most);
         let cores = left * (x * first + x * x * further + (1.0 - x) * staging);
-        [cores.max(left * (1.0 - x) * link).max(left * self.ram_seconds), cores]
+        [(cores.max(left * self.ram_seconds) - overlap).max(left * (1.0 - x) * link), cores]
     }
 }
 

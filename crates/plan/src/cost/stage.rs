@@ -18,7 +18,7 @@ const STOP_SECONDS: f64 = 40e-6;
 /// The time of a weight from a code book in a decode step, against one of Q4_K.
 const LOOKUP_COST: f64 = 2.0;
 /// Speeds against that of a dense product.
-const EXPERT_SPEED: f64 = 0.85;
+const EXPERT_SPEED: f64 = 0.92;
 const ATTENTION_SPEED: f64 = 1.0;
 const SPARSE_ATTENTION_SPEED: f64 = 0.24;
 /// The cores' attention over pages in RAM, against their products in a prompt.
@@ -208,7 +208,8 @@ impl StageCosts {
         let (card, cached) = (self.card_seconds(rows, middle), self.reading_share(rows, middle + rows / 2.0));
         let ([wait, busy], disk) = if cached < 1.0 && work.expert_layers > 0.0 {
             let misses = PromptMisses::new(work, rows, self.used, cached, link, host);
-            (misses.expect(card / work.expert_layers), misses.disk_seconds)
+            let overlap = self.expert_seconds(rows / (rows / self.chunk).ceil());
+            (misses.expect(card / work.expert_layers, overlap / work.expert_layers), misses.disk_seconds)
         } else {
             ([0.0; 2], 0.0)
         };
@@ -225,18 +226,24 @@ impl StageCosts {
         }
     }
 
+    fn product_seconds(&self, bytes: f64, macs: f64) -> f64 {
+        (bytes / self.card.stream).max(macs / self.card.products)
+    }
+
+    /// For the experts' products with one chunk.
+    fn expert_seconds(&self, rows: f64) -> f64 {
+        let uses_each = rows * self.used_part();
+        let touched = used_share(uses_each, rows);
+        let macs = (uses_each + touched * PADDING_ROWS) * self.work.expert_macs / EXPERT_SPEED;
+        self.product_seconds(touched * self.work.expert_bytes, macs)
+    }
+
     fn card_seconds(&self, rows: f64, depth: f64) -> f64 {
         let Self { card, work, .. } = self;
         let chunks = (rows / self.chunk).ceil();
-        let apply = |bytes: f64, macs: f64| (bytes / card.stream).max(macs / card.products);
-        let uses_each = rows / chunks * self.used_part();
-        let touched = used_share(uses_each, rows / chunks);
         let chunk = work.launches * PROMPT_LAUNCH_SECONDS
-            + apply(self.weight_bytes, rows / chunks * work.dense_macs)
-            + apply(
-                touched * work.expert_bytes,
-                (uses_each + touched * PADDING_ROWS) * work.expert_macs / EXPERT_SPEED,
-            );
+            + self.product_seconds(self.weight_bytes, rows / chunks * work.dense_macs)
+            + self.expert_seconds(rows / chunks);
         let heads = work.state_heads / work.delta_layers.max(1.0);
         let mixing = depth * (work.key_products + work.index_products) / ATTENTION_SPEED
             + depth.min(self.most_keys) * work.sparse_key_products / SPARSE_ATTENTION_SPEED
