@@ -183,11 +183,9 @@ impl<'a> Site<'a> {
         let one_chunk = sizes.scratch_bytes(self.layers.clone(), fit.chunk, fit.chunk) as f64;
         let span_row_bytes = (fit.scratch_bytes as f64 - one_chunk) / (span - chunk).max(1.0);
         let has_head = self.layers.end == shape.layers();
-        let shelved = if fit.expert_ram_bytes == 0 {
-            0.0
-        } else {
-            self.card.host.pinned * fit.sequences.saved_state_bytes as f64
-        };
+        // Saved states get no RAM that experts would lack.
+        let has_shelf = fit.expert_ram_bytes > 0 && self.card.host.in_ram >= 1.0;
+        let shelved = if has_shelf { self.card.host.pinned * fit.sequences.saved_state_bytes as f64 } else { 0.0 };
         StageCosts {
             card: self.card.rates,
             host: if fit.expert_ram_bytes == 0 { HostRates { in_ram: 1.0, ..self.card.host } } else { self.card.host },
