@@ -122,7 +122,9 @@ fn a_card_that_would_only_slow_the_others_is_left_out() {
 #[test]
 fn with_too_little_ram_the_disk_holds_the_rest_and_slows_it() {
     let (model, rig) = (stand_in("flash-next"), rig("5070"));
-    let plans = [16_000, 24_000, 48_000, 56_000].map(|mib| (mib, plan(&model, &rig, &format!("--ram-mib {mib}"))));
+    // Left to itself, the planner may shorten the context to keep off the disk.
+    let within = |mib| plan(&model, &rig, &format!("--context 131072 --ram-mib {mib}"));
+    let plans = [16_000, 24_000, 48_000, 56_000].map(|mib| (mib, within(mib)));
     for (mib, plan) in &plans {
         assert_eq!(plan.uses_disk(), *mib < 56_000);
         assert!(plan.ram_bytes() + plan.stages[0].page_ram_bytes <= (mib - 1024) << 20);
