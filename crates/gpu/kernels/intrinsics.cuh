@@ -130,7 +130,9 @@ template <int N, bool PASSING = false> struct Copies {
 // threadIdx.x, but what follows from it is worked out here, and not kept in registers around a loop.
 DEVICE u32 fresh_thread_index() {
 #ifdef __HIP__
-    return threadIdx.x;
+    float bits = __uint_as_float(threadIdx.x);
+    rdna::settle(bits);
+    return __float_as_uint(bits) % 1024;
 #else
     return ptx::fresh_thread_index();
 #endif
