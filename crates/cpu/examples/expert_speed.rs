@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use esker_cpu::{Isa, Workers};
-use esker_device::{Cores, ExpertJob, Misses};
+use esker_device::{Cores, ExpertJob, Misses, Rows};
 use esker_model::{Experts, Matrix, MatrixStack};
 use esker_os::HugeBuffer;
 use esker_quant::{Format, Random, random_rows};
@@ -95,7 +95,8 @@ fn expert_time(workers: &Workers, layer: &Experts, pool: &[u8], next: &mut usize
             *next = (*next + 1) % (pool.len() / layer.expert_bytes());
             jobs.push(ExpertJob { offset: *next * layer.expert_bytes(), uses: job * rows..(job + 1) * rows });
         }
-        workers.run_experts(&Misses { layer, weights: pool, jobs: &jobs, inputs: &inputs, x: &x }, &mut out);
+        workers
+            .run_experts(&Misses { layer, weights: pool, jobs: &jobs, inputs: &inputs, x: Rows::Floats(&x) }, &mut out);
     })
 }
 

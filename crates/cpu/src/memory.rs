@@ -86,6 +86,11 @@ impl<'a, T> Grid<'a, T> {
         Grid { start, rows: values.len() / width, width, stride: width, borrow: PhantomData }
     }
 
+    /// The first row of `grid`, so many times. Nobody may `write` it.
+    pub fn repeating(grid: Self, rows: usize) -> Self {
+        Grid { rows, stride: 0, ..grid.rows(0..1) }
+    }
+
     pub fn height(&self) -> usize {
         self.rows
     }

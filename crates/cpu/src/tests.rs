@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use esker_device::conformance::{Answers, Formats, Schedule, Shape};
 use esker_device::reference::{feed_forward, sampling};
 use esker_device::{
-    Adjustment, Capacity, Cores, Device, Draw, Error, ExpertJob, Input, KvType, Misses, Op, PageId, StateId, Step,
-    forward,
+    Adjustment, Capacity, Cores, Device, Draw, Error, ExpertJob, Input, KvType, Misses, Op, PageId, Rows, StateId,
+    Step, forward,
 };
 use esker_model::{FeedForward, Model};
 use esker_quant::{Format, Random};
@@ -146,8 +146,10 @@ fn missed_experts_match_the_reference() {
             }
         }
         let mut out = vec![f32::NAN; expected.len()];
-        workers(3, level)
-            .run_experts(&Misses { layer, weights: &weights, jobs: &jobs, inputs: &inputs, x: &x }, &mut out);
+        workers(3, level).run_experts(
+            &Misses { layer, weights: &weights, jobs: &jobs, inputs: &inputs, x: Rows::Floats(&x) },
+            &mut out,
+        );
         for (out, expected) in out.chunks(width).zip(expected.chunks(width)) {
             let error: f32 = out.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
             let share = (error / expected.iter().map(|b| b * b).sum::<f32>()).sqrt();
@@ -166,7 +168,7 @@ fn experts_that_were_expected_get_the_same_bits() {
         (0..2).flat_map(|e| [&layer.gate, &layer.up, &layer.down].map(|it| it.expert(e)).concat()).collect();
     let jobs = [ExpertJob { offset: 0, uses: 0..1 }, ExpertJob { offset: layer.expert_bytes(), uses: 1..4 }];
     let x = &Random::new(6).values(3 * model.width, 1.0);
-    let misses = Misses { layer, weights: &weights, jobs: &jobs, inputs: &[1, 0, 1, 2], x };
+    let misses = Misses { layer, weights: &weights, jobs: &jobs, inputs: &[1, 0, 1, 2], x: Rows::Floats(x) };
     for (level, threads) in Level::all().into_iter().flat_map(|level| [1, 2, 4, 8].map(|threads| (level, threads))) {
         let (workers, [mut cold, mut warm]) =
             (workers(threads, level), [(); 2].map(|()| vec![f32::NAN; 4 * model.width]));

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use esker_device::{Cores, Error, Misses, PageBlocks, Result};
+use esker_device::{Cores, Error, Misses, PageBlocks, ROUNDED_BLOCK, Result, Rows};
 use esker_model::Experts;
 use esker_os::Topology;
 
@@ -31,6 +31,8 @@ pub struct Workers {
 #[derive(Default)]
 struct MissScratch {
     plan: GluPlan,
+    /// Gives rounded rows their shape.
+    unread_floats: Vec<f32>,
     input_spans: Vec<Span>,
     is_used: Vec<bool>,
     hidden_floats: Vec<f32>,
@@ -109,6 +111,10 @@ impl Workers {
     }
 }
 
+fn has_short_sums<S: Simd>(_: S) -> bool {
+    S::SHORT_SUMS
+}
+
 impl Cores for Workers {
     fn run_experts(&self, misses: &Misses<'_>, out: &mut [f32]) {
         self.run_experts_beside(misses, out, &mut || {});
@@ -122,16 +128,28 @@ impl Cores for Workers {
         let covered = jobs.iter().try_fold(0, |next, job| (job.uses.start == next).then_some(job.uses.end));
         assert_eq!(covered, Some(inputs.len()), "jobs cover the inputs in order");
 
-        let MissScratch { plan, input_spans, is_used, hidden_floats, hidden_spans } = &mut *lock(&self.misses);
-        let x = Operand {
-            floats: Grid::read_only(x, width).rows(0..rows),
-            spans: grown(input_spans, rows, spans_in(width)),
+        let MissScratch { plan, unread_floats, input_spans, is_used, hidden_floats, hidden_spans } =
+            &mut *lock(&self.misses);
+        let floats = match x {
+            Rows::Floats(values) => Grid::read_only(values, width).rows(0..rows),
+            Rows::Rounded { .. } => {
+                assert!(!layer.gate.format.is_float() && !layer.up.format.is_float(), "float weights take floats");
+                Grid::repeating(grown(unread_floats, 1, width), rows)
+            }
         };
+        let operand = Operand { floats, spans: grown(input_spans, rows, spans_in(width)) };
         is_used.clear();
         is_used.resize(rows, false);
         inputs.iter().for_each(|&row| is_used[row as usize] = true);
         // SAFETY: each row's spans go to one call.
-        let quantize = |row| unsafe { x.quantize(self.level, row, 0..width) };
+        let quantize = |row: usize| unsafe {
+            match x {
+                Rows::Floats(_) => operand.quantize(self.level, row, 0..width),
+                Rows::Rounded { codes, scales } => {
+                    operand.adopt(row, &codes[row * width..][..width], &scales[row * width / ROUNDED_BLOCK..])
+                }
+            }
+        };
         if inputs.iter().all(|&row| row == last) {
             quantize(last as usize);
         } else {
@@ -152,7 +170,11 @@ impl Cores for Workers {
         };
         plan.is_warm = jobs.iter().any(|job| self.warming.expects(misses.matrices(job)[0].1));
         // SAFETY: the jobs' uses were checked to be disjoint, and nothing else holds `hidden` or `out`.
-        unsafe { plan.run((self, beside), jobs.len(), &glu, x.picked(inputs), hidden, Grid::new(out, width)) };
+        unsafe { plan.run((self, beside), jobs.len(), &glu, operand.picked(inputs), hidden, Grid::new(out, width)) };
+    }
+
+    fn bounds_pairs(&self) -> bool {
+        dispatch!(self.level, s => has_short_sums(s))
     }
 
     unsafe fn expect(&self, layer: &Experts, experts: &mut dyn Iterator<Item = &[u8]>) {

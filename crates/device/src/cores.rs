@@ -15,6 +15,42 @@ pub struct ExpertJob {
     pub uses: Range<usize>,
 }
 
+/// The values that share a scale in rounded rows.
+pub const ROUNDED_BLOCK: usize = 32;
+
+/// Rows of D values, already normed.
+#[derive(Clone, Copy)]
+pub enum Rows<'a> {
+    Floats(&'a [f32]),
+    /// Only for quantised gate and up matrices, and as `Cores::bounds_pairs` asks.
+    Rounded {
+        codes: &'a [i8],
+        scales: &'a [f32],
+    },
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum RowForm {
+    Floats,
+    Rounded { bounds_pairs: bool },
+}
+
+impl RowForm {
+    pub fn row_bytes(self, width: usize) -> usize {
+        if self == Self::Floats { 4 * width } else { width + 4 * width / ROUNDED_BLOCK }
+    }
+}
+
+impl Rows<'_> {
+    pub fn to_floats(self, row: usize, width: usize) -> Vec<f32> {
+        let value = |at: usize| match self {
+            Self::Floats(values) => values[at],
+            Self::Rounded { codes, scales } => f32::from(codes[at]) * scales[at / ROUNDED_BLOCK],
+        };
+        (row * width..(row + 1) * width).map(value).collect()
+    }
+}
+
 /// The experts of one layer that the card leaves to the cores.
 pub struct Misses<'a> {
     /// For shapes and formats, and for the weights if `weights` is empty.
@@ -24,8 +60,7 @@ pub struct Misses<'a> {
     pub jobs: &'a [ExpertJob],
     /// For each use, a row of `x`.
     pub inputs: &'a [u32],
-    /// Rows of D values, already normed.
-    pub x: &'a [f32],
+    pub x: Rows<'a>,
 }
 
 impl<'a> Misses<'a> {
@@ -51,6 +86,11 @@ pub trait Cores: Send + Sync {
     fn run_experts_beside(&self, misses: &Misses<'_>, out: &mut [f32], beside: &mut dyn FnMut()) {
         beside();
         self.run_experts(misses, out);
+    }
+
+    /// Whether the codes of rounded rows must add up to within ±128 in each pair of neighbours. All cores can take such.
+    fn bounds_pairs(&self) -> bool {
+        true
     }
 
     /// Names the experts that `layer`, the next but one, will probably leave to the cores, the likeliest first. Workers that

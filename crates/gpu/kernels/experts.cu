@@ -256,18 +256,6 @@ extern "C" __global__ void __launch_bounds__(128) route(const RouteParameters p)
     if (pick.rank < USED) p.chosen[use] = pick.expert, p.weights[use] = pick.weight, p.on_cores[use] = 0;
 }
 
-struct AssignParameters {
-    const u32* uses;
-    u32* on_cores;
-    u32 count, padding;
-};
-
-// Notes where the cores will leave each of their uses.
-extern "C" __global__ void __launch_bounds__(128) assign(const AssignParameters p) {
-    u32 place = blockIdx.x * 128 + threadIdx.x;
-    if (place < p.count) p.on_cores[p.uses[place]] = 1 + place;
-}
-
 struct GroupParameters {
     const u32* chosen;
     const u64* table;  // experts that are IN_RAM get no batch
@@ -298,9 +286,6 @@ extern "C" __global__ void __launch_bounds__(1024) group(const GroupParameters p
     for (u32 i = used_batches + threadIdx.x; i < p.batch_places; i += blockDim.x) p.batches[i] = {0, 0, 0};
 }
 
-// Whose outputs a launch adds. The card's include the shared expert's.
-enum Summands : u32 { OF_CARD = 1, OF_CORES = 2 };
-
 struct CombineParameters {
     const float* outputs;       // a row for each use
     const float* core_outputs;
@@ -310,13 +295,12 @@ struct CombineParameters {
     const float* shared_logit;
     const float* stream_weights;
     float* residual;
-    Handshake* handshake;       // null if the cores are done already
+    Handshake* handshake;       // null in a prompt
     Mailbox* mailbox;
     const u8* ahead;            // the weights that are read next
     u64 ahead_bytes;
     u32 shared_logit_stride;
     float scale;
-    u32 summands, padding;
 };
 
 // The first block to come watches for all. Reads of one word cross the link in turn, and each waits behind any copy.
@@ -347,18 +331,16 @@ extern "C" __global__ void __launch_bounds__(128) combine(const CombineParameter
     admit_next_kernel();
     const float* sources[USED];
     float weights[USED];
-    u32 places = 0;
 #pragma unroll
     for (int rank = 0; rank < USED; rank++) {
         u32 use = row * USED + rank, place = __ldcg(p.on_cores + use);
         sources[rank] = place ? p.core_outputs + (u64)(place - 1) * WIDTH : p.outputs + (u64)use * WIDTH;
-        const float weight = __ldcg(p.weights + use);
-        weights[rank] = p.summands & (place ? OF_CORES : OF_CARD) ? weight : 0, places |= place;
+        weights[rank] = __ldcg(p.weights + use);
     }
     u32 ticket = p.handshake ? __ldcg(&p.handshake->awaited) : 0;
     if (ticket) await_cores(p, ticket);
     await_earlier_kernels();
-    if (col >= WIDTH || (p.summands == OF_CORES && !places)) return;
+    if (col >= WIDTH) return;
 
     Floats4* to = (Floats4*)(p.residual + (u64)row * (STREAMS * WIDTH) + col);
     Floats4 outputs[USED], streams[STREAMS], sum = {};
@@ -370,7 +352,7 @@ extern "C" __global__ void __launch_bounds__(128) combine(const CombineParameter
     }
 #pragma unroll
     for (int rank = 0; rank < USED; rank++) {
-        // The outputs of a dropped row, and those that are not wanted yet, hold anything.
+        // The outputs of a dropped row, and a prompt's that the cores make, hold anything.
         outputs[rank] = {};
         if (weights[rank] != 0) outputs[rank] = *(const Floats4*)(sources[rank] + col);
     }

@@ -4,8 +4,7 @@
 struct Parameters {
     const float* input;
     const float* gains;
-    const u32* picked;  // if set, output row i comes from input row picked[i]
-    Words4* rounded;    // either output may be null
+    Words4* rounded;  // either output may be null
     float* floats;
     u32 input_stride, cols, rows;
     u32 source;
@@ -16,7 +15,7 @@ struct Parameters {
 extern "C" __global__ void __launch_bounds__(128) prepare(const Parameters p) {
     const u32 row = blockIdx.x * 4 + threadIdx.x / 32, lane = threadIdx.x % 32;
     if (row >= p.rows) return;
-    const float* from = p.input + (u64)(p.picked ? p.picked[row] : row) * p.input_stride;
+    const float* from = p.input + (u64)row * p.input_stride;
     const float* gains = p.gains + (p.source == StreamNorm ? row % p.streams * p.cols : 0);
     const bool normed = is_normed((Source)p.source);
     const float factor = normed ? norm_factor(from, p.cols, p.epsilon) : 1.0f;

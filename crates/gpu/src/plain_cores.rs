@@ -17,7 +17,7 @@ impl Cores for PlainCores {
         for job in misses.jobs {
             let [gate, up, down] = misses.matrices(job).map(product);
             for place in job.uses.clone() {
-                let x = &misses.x[misses.inputs[place] as usize * width..][..width];
+                let x = &misses.x.to_floats(misses.inputs[place] as usize, width);
                 let hidden: Vec<_> =
                     gate(x).iter().zip(up(x)).map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up).collect();
                 out[place * width..][..width].copy_from_slice(&down(&hidden));

@@ -1,4 +1,4 @@
-//! On a link with `Ballast`: slows the kernels that read experts straight from RAM. See `ballast.cu`.
+//! On a link with `Ballast`: slows the kernels that read experts or rows straight from RAM. See `ballast.cu`.
 
 use bytemuck::{Pod, Zeroable};
 use esker_device::Result;
@@ -27,6 +27,10 @@ pub struct SlowReads {
     parameters: BallastParameters,
 }
 
+fn words_after(ballast: &Ballast, bytes: usize) -> u64 {
+    (ballast.bytes_after(bytes) / size_of::<u64>()) as u64
+}
+
 impl SlowReads {
     pub fn kernel(catalog: &mut Catalog) -> KernelId {
         catalog.kernel(KernelSpec::new("ballast.cu", "read_ballast"), 0)
@@ -35,7 +39,7 @@ impl SlowReads {
     pub fn new(kernel: KernelId, ballast: &Ballast, expert_bytes: usize) -> Self {
         let parameters = BallastParameters {
             ballast: ballast.address(),
-            words_each: (ballast.bytes_after(expert_bytes) / size_of::<u64>()) as u64,
+            words_each: words_after(ballast, expert_bytes),
             ballast_words: (Ballast::BYTES / size_of::<u64>()) as u32,
             ..Zeroable::zeroed()
         };
@@ -44,8 +48,17 @@ impl SlowReads {
 
     /// Follows the products that have worked through the list at `jobs`.
     pub fn follow(&self, queue: &Queue, jobs: u64, places: usize) -> Result<()> {
+        self.launch(queue, BallastParameters { jobs, places: places as u32, ..self.parameters })
+    }
+
+    /// Follows a kernel that has read so many bytes.
+    pub fn follow_bytes(&self, queue: &Queue, bytes: usize) -> Result<()> {
+        let words_each = queue.stream.context().ballast().map_or(0, |ballast| words_after(ballast, bytes));
+        self.launch(queue, BallastParameters { words_each, ..self.parameters })
+    }
+
+    fn launch(&self, queue: &Queue, parameters: BallastParameters) -> Result<()> {
         let blocks = MOST_BLOCKS.min(queue.stream.context().sms() as usize);
-        let parameters = BallastParameters { jobs, places: places as u32, ..self.parameters };
         queue.launch(self.kernel, [blocks, 1], 256, Start::Early, &parameters)
     }
 }

@@ -52,6 +52,30 @@ impl Slowness {
     }
 }
 
+/// The same for the link, which is slower beside busy cores. Long runs of copies count more than short ones.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct LinkPace {
+    taken: f64,
+    expected: f64,
+}
+
+impl LinkPace {
+    /// After a run, the earlier ones count so much.
+    const KEPT: f64 = 0.75;
+
+    /// A run that was held up counts as twice the usual.
+    pub fn observe(&mut self, taken: f64, expected: f64) {
+        if expected > 0.0 {
+            self.taken = Self::KEPT * self.taken + taken.min(2.0 * self.factor() * expected);
+            self.expected = Self::KEPT * self.expected + expected;
+        }
+    }
+
+    pub fn factor(&self) -> f64 {
+        if self.expected > 0.0 { self.taken / self.expected } else { 1.0 }
+    }
+}
+
 impl MissCosts {
     /// Whether the link may bring experts before they are known to miss. It may not if its share is fixed below all.
     pub fn may_copy_ahead(&self) -> bool {
@@ -98,22 +122,20 @@ impl MissCosts {
         self.core_first_use + f64::from(miss.uses - 1) * self.core_further_use - staging
     }
 
-    /// Moves the experts that the cores should run to the front of `misses`, and returns their number. Their uses
-    /// come to at most `most_uses`. The cores may end `overlap` seconds after the link.
-    pub fn share_prompt(&self, misses: &mut [Miss], most_uses: usize, overlap: f64) -> usize {
+    /// Moves the experts that the cores should run to the front of `misses`, and returns their number. The cores
+    /// may end `overlap` seconds after the link.
+    pub fn share_prompt(&self, misses: &mut [Miss], overlap: f64) -> usize {
         misses.sort_unstable_by(|a, b| self.burden(a).total_cmp(&self.burden(b)).then(a.expert.cmp(&b.expert)));
         let mut link = misses.len() as f64 * self.link;
         let staging = misses.iter().filter(|miss| !miss.pinned).count() as f64 * self.staging;
         let mut cores = self.core_start + staging - overlap;
-        let mut uses = 0;
         for (moved, miss) in misses.iter().enumerate() {
             let (next_link, next_cores) = (link - self.link, cores + self.burden(miss));
             let pays = match self.link_fraction {
                 Some(_) => moved < misses.len() - self.decode_link_share(misses.len()),
                 None => next_link.max(next_cores) < link.max(cores),
             };
-            uses += miss.uses as usize;
-            if !pays || uses > most_uses {
+            if !pays {
                 return moved;
             }
             (link, cores) = (next_link, next_cores);
@@ -165,21 +187,20 @@ mod tests {
     #[test]
     fn the_cores_take_a_prompts_least_used_experts() {
         let mut list = misses(&[90, 1, 50, 3, 2], true);
-        assert_eq!(COSTS.share_prompt(&mut list, 1000, 0.0), 3);
+        assert_eq!(COSTS.share_prompt(&mut list, 0.0), 3);
         assert_eq!(list.iter().map(|miss| miss.expert).collect::<Vec<_>>(), [1, 4, 3, 2, 0]);
-        assert_eq!(COSTS.share_prompt(&mut list, 3, 0.0), 2);
     }
 
     #[test]
     fn cores_that_may_end_after_the_link_take_more_of_a_prompt() {
-        let on_cores = |overlap| COSTS.share_prompt(&mut misses(&[2; 30], true), 1000, overlap);
+        let on_cores = |overlap| COSTS.share_prompt(&mut misses(&[2; 30], true), overlap);
         assert_eq!([0.0, 300.0, 2000.0].map(on_cores), [20, 22, 30]);
     }
 
     #[test]
     fn cores_that_slow_down_get_less_and_one_hiccup_changes_little() {
         let mut slowness = Slowness::new(4.0);
-        let on_cores = |slowness| COSTS.with(slowness).share_prompt(&mut misses(&[2; 30], true), 1000, 0.0);
+        let on_cores = |slowness| COSTS.with(slowness).share_prompt(&mut misses(&[2; 30], true), 0.0);
         slowness.observe(Some(1000.0));
         assert_eq!([Slowness::new(4.0), slowness].map(on_cores), [20, 18]);
         (0..20).for_each(|_| slowness.observe(Some(2.0)));
@@ -191,15 +212,15 @@ mod tests {
     #[test]
     fn an_expert_is_never_staged_when_running_it_costs_the_cores_less() {
         let fast_link = MissCosts { link: 1.0, ..COSTS };
-        assert_eq!(fast_link.share_prompt(&mut misses(&[1, 2, 3, 9], false), 1000, 0.0), 3);
-        assert_eq!(fast_link.share_prompt(&mut misses(&[1, 2, 3, 9], true), 1000, 0.0), 0);
+        assert_eq!(fast_link.share_prompt(&mut misses(&[1, 2, 3, 9], false), 0.0), 3);
+        assert_eq!(fast_link.share_prompt(&mut misses(&[1, 2, 3, 9], true), 0.0), 0);
     }
 
     #[test]
     fn a_fixed_fraction_overrides_the_costs() {
         for (fraction, on_cores) in [(0.0, 4), (0.5, 2), (1.0, 0)] {
             let costs = MissCosts { link_fraction: Some(fraction), ..COSTS };
-            assert_eq!(costs.share_prompt(&mut misses(&[1, 1, 99, 99], true), 1000, 0.0), on_cores);
+            assert_eq!(costs.share_prompt(&mut misses(&[1, 1, 99, 99], true), 0.0), on_cores);
             assert_eq!(costs.decode_link_share(4), 4 - on_cores);
         }
     }

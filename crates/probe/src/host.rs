@@ -4,7 +4,7 @@ use std::hint::black_box;
 use std::sync::Mutex;
 
 use esker_cpu::Workers;
-use esker_device::{Cores, Error, ExpertJob, Misses, Result};
+use esker_device::{Cores, Error, ExpertJob, Misses, Result, Rows};
 use esker_gpu::driver::Context;
 use esker_model::{Experts, Matrix, MatrixStack};
 use esker_os::{HUGE_PAGE_BYTES, HugeBuffer};
@@ -111,8 +111,13 @@ impl<'a> Layer<'a> {
                     next = (next + 1) % self.count();
                     ExpertJob { offset: next * self.experts.expert_bytes(), uses: job * rows..(job + 1) * rows }
                 });
-                let misses =
-                    Misses { layer: &self.experts, weights: self.weights, jobs: &jobs, inputs: &inputs, x: &x };
+                let misses = Misses {
+                    layer: &self.experts,
+                    weights: self.weights,
+                    jobs: &jobs,
+                    inputs: &inputs,
+                    x: Rows::Floats(&x),
+                };
                 workers.run_experts(&misses, &mut out);
             }
             Ok(calls * inputs.len() * WEIGHTS)

@@ -68,6 +68,27 @@ impl<'a> Operand<'a> {
             }
         }
     }
+
+    /// Fills a row's spans with blocks that were rounded elsewhere, by the rule of `quantize_block`.
+    ///
+    /// # Safety
+    /// Nobody uses the row's spans during the call.
+    pub unsafe fn adopt(&self, row: usize, codes: &[i8], scales: &[f32]) {
+        let spans = self.spans.columns(0, spans_in(codes.len())).address(row);
+        let halves: &[[[i8; 16]; 2]] = bytemuck::cast_slice(codes);
+        for index in 0..halves.len().next_multiple_of(8) {
+            let block = halves.get(index).zip(scales.get(index)).map_or_else(Block::default, |(&halves, &scale)| {
+                let sum = |half: [i8; 16]| half.into_iter().map(i16::from).sum::<i16>();
+                Block {
+                    codes: bytemuck::cast(halves),
+                    scale,
+                    half_sums: halves.map(|half| f32::from(sum(half)) * scale),
+                }
+            });
+            // SAFETY: the block lies within the row's spans, and the caller rules out races.
+            unsafe { store_block(spans, index, block) };
+        }
+    }
 }
 
 #[derive(Default)]

@@ -5,10 +5,11 @@ use esker_model::{Experts, FeedForward, Layer, MatrixStack, Model, Read};
 use esker_plan::pool::ALIGN;
 use esker_quant::Format;
 
+use super::core_rows::{CoreShare, RowKernels};
 use super::routing::*;
 use super::{Landing, Reader};
 use crate::catalog::{Catalog, Constant, Place, Queue, Start, Weights};
-use crate::products::{Batches, DecodeProduct, Job, Jobs, LoneRow, MOST_PARTS, Operands, Preparation, Source, Tiles};
+use crate::products::{Batches, DecodeProduct, Job, Jobs, LoneRow, MOST_PARTS, Operands, Source, Tiles};
 use crate::scratch::{Extent, Pass, Rows, Scratch};
 use crate::screening::ScreenRole;
 use crate::slow_reads::SlowReads;
@@ -61,7 +62,7 @@ pub struct ExpertBlock {
     gate_up: Tiles,
     down: Tiles,
     shared: Option<SharedTiles>,
-    for_cores: Preparation,
+    for_cores: RowKernels,
     /// Constants lie in the order of their use, so those from here on are read next.
     ahead: Constant,
 }
@@ -130,7 +131,7 @@ impl ExpertBlock {
                 gate_up: Tiles::new(catalog, source, &shared_gate_up),
                 down: Tiles::new(catalog, Source::Glu, &shared_down),
             }),
-            for_cores: Preparation::new(catalog, source, width),
+            for_cores: RowKernels::new(catalog),
             ahead: catalog.end(),
             reader,
             width,
@@ -269,18 +270,15 @@ impl ExpertBlock {
         queue.launch(self.kernels.route, [pass.rows.div_ceil(4), 1], 128, Start::AfterEarlier, &parameters)
     }
 
-    /// Gives `count` of the span's uses to the cores. `uses` and `rows` are lists of them and of their rows.
-    pub fn hand_over(
-        &self,
-        queue: &Queue,
-        span: &Pass,
-        wiring: &Wiring,
-        [uses, rows]: [u64; 2],
-        count: usize,
-    ) -> Result<()> {
-        let parameters = AssignParameters { uses, on_cores: span.scratch.on_cores, count: count as u32, padding: 0 };
-        queue.launch(self.kernels.assign, [count.div_ceil(128), 1], 128, Start::AfterEarlier, &parameters)?;
-        self.for_cores.gather(queue, self.reader.input(span), rows, count, wiring.core_inputs)
+    /// Sends the cores their share of a routed span, which `combine` then leaves out.
+    pub fn hand_over(&self, queue: &Queue, span: &Pass, share: &CoreShare) -> Result<()> {
+        self.for_cores.send(queue, &self.reader, span, share)
+    }
+
+    /// Adds what the cores have made of it, once `begin` has read all of the span.
+    pub fn take_back(&self, queue: &Queue, span: &Pass, wiring: &Wiring, share: &CoreShare) -> Result<()> {
+        self.for_cores.add(queue, &self.reader, span, share)?;
+        wiring.slow_reads.map_or(Ok(()), |reads| reads.follow_bytes(queue, Rows::bytes(share.row_count, self.width)))
     }
 
     /// What a chunk's products can do without its routing.
@@ -328,8 +326,8 @@ impl ExpertBlock {
         self.down.run(queue, scratch, hidden, uses, Some(Batches { places, uses_per_input: 1 }), outputs.into())
     }
 
-    /// Sums the outputs of the card, of the cores or of both into the residual. A decode step waits for the cores itself.
-    pub fn combine(&self, queue: &Queue, pass: &Pass, wiring: &Wiring, summands: Summands) -> Result<()> {
+    /// Sums the outputs into the residual. A decode step waits for the cores itself.
+    pub fn combine(&self, queue: &Queue, pass: &Pass, wiring: &Wiring) -> Result<()> {
         let ([_, outputs, _, shared_output], logits, sink) =
             (self.buffers(pass), self.logits(pass), self.reader.sink(pass));
         let [ahead, ahead_bytes] = queue.cacheable_from(self.ahead);
@@ -340,11 +338,7 @@ impl ExpertBlock {
             core_outputs: wiring.core_outputs,
             on_cores: self.own_uses(pass, pass.scratch.on_cores),
             weights: self.own_uses(pass, pass.scratch.weights),
-            shared_output: if self.shared.is_some() && summands != Summands::OfCores {
-                shared_output.address
-            } else {
-                0
-            },
+            shared_output: if self.shared.is_some() { shared_output.address } else { 0 },
             shared_logit: logits.skip_values(self.count).address,
             stream_weights: sink.stream_weights,
             residual: sink.rows.address,
@@ -352,8 +346,6 @@ impl ExpertBlock {
             mailbox: wiring.mailbox,
             shared_logit_stride: logits.stride as u32,
             scale: sink.scale,
-            summands: summands as u32,
-            padding: 0,
         };
         queue.launch(self.kernels.combine, [pass.rows, self.width.div_ceil(512)], 128, pass.start(), &parameters)
     }

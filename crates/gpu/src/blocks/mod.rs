@@ -1,5 +1,6 @@
 //! A model's layers as sequences of launches.
 
+mod core_rows;
 mod dense;
 mod draft;
 mod experts;
@@ -13,6 +14,7 @@ mod sketch;
 
 use std::ops::Range;
 
+pub use core_rows::CoreShare;
 pub use dense::DenseBlock;
 pub use draft::{DraftBlock, Joined, WEIGHED_SLICES};
 use esker_device::Result;
@@ -24,7 +26,6 @@ pub use landing::Landing;
 pub use mixer::{Core, MixerBlock};
 use ngram::NgramBlock;
 use reader::Reader;
-pub use routing::Summands;
 use sketch::Sketch;
 
 use crate::catalog::Catalog;

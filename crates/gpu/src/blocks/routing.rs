@@ -11,7 +11,6 @@ pub const BATCH_BYTES: usize = 16;
 pub struct RoutingKernels {
     pub choose: KernelId,
     pub route: KernelId,
-    pub assign: KernelId,
     pub group: KernelId,
     pub combine: KernelId,
 }
@@ -21,9 +20,9 @@ impl RoutingKernels {
         let module = KernelSpec::new("experts.cu", "").define("WIDTH", width).define("STREAMS", streams);
         let module =
             module.define("EXPERTS", experts).define("USED", used).define("GUESSED", guessed_ranks(experts, used));
-        let [choose, route, assign, group, combine] =
-            ["choose", "route", "assign", "group", "combine"].map(|entry| catalog.kernel(module.with_entry(entry), 0));
-        Self { choose, route, assign, group, combine }
+        let [choose, route, group, combine] =
+            ["choose", "route", "group", "combine"].map(|entry| catalog.kernel(module.with_entry(entry), 0));
+        Self { choose, route, group, combine }
     }
 }
 
@@ -73,15 +72,6 @@ pub struct RouteParameters {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct AssignParameters {
-    pub uses: u64,
-    pub on_cores: u64,
-    pub count: u32,
-    pub padding: u32,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
 pub struct GroupParameters {
     pub chosen: u64,
     pub table: u64,
@@ -91,14 +81,6 @@ pub struct GroupParameters {
     pub batch_tokens: u32,
     pub batch_places: u32,
     pub padding: u32,
-}
-
-/// `Summands` of `experts.cu`.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Summands {
-    OfCard = 1,
-    OfCores = 2,
-    All = 3,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -118,8 +100,6 @@ pub struct CombineParameters {
     pub ahead_bytes: u64,
     pub shared_logit_stride: u32,
     pub scale: f32,
-    pub summands: u32,
-    pub padding: u32,
 }
 
 #[cfg(all(test, target_os = "linux", target_arch = "x86_64"))]

@@ -127,6 +127,11 @@ impl Stream {
     pub unsafe fn download_async(&self, to: *mut u8, from: u64, bytes: usize) -> Result<()> {
         // SAFETY: the caller vouches for the host's side, and the driver checks the card's.
         self.transfer(bytes, "copy from the card", |api| unsafe { (api.download)(to, from, bytes, self.handle) })?;
+        self.add_ballast_out(bytes)
+    }
+
+    /// `add_ballast`, for bytes that have left the card.
+    pub fn add_ballast_out(&self, bytes: usize) -> Result<()> {
         let Some(ballast) = self.context.ballast() else { return Ok(()) };
         let (to, from) = (ballast.in_ram.host(), ballast.on_card.address());
         ballast.copies_after(bytes).try_for_each(|bytes| {

@@ -2,14 +2,14 @@
 
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use esker_device::{Cores, ExpertJob, Misses, Result};
+use esker_device::{Cores, DECODE_ROWS, ExpertJob, Misses, Result, Rows};
 use esker_model::Layer;
 
 use super::{Store, experts_of};
 use crate::driver::{Context, PinnedBuffer};
 
-/// The most uses that the cores take in one layer of a prompt: about what 16 cores run while a slow link sends a layer.
-pub const MOST_USES: usize = 4096;
+/// That the cores run at a time: more than a decode step has, and few enough for their outputs to stay in the caches.
+pub const MOST_USES: usize = 512;
 
 // Words of `Mailbox` in `experts.cu`.
 const POSTED: usize = 0;
@@ -33,15 +33,15 @@ pub struct Mailbox {
 }
 
 impl Mailbox {
-    pub fn new(context: &Context, width: usize, most_uses: usize) -> Result<Self> {
+    pub fn new(context: &Context, width: usize) -> Result<Self> {
         Ok(Self {
             words: PinnedBuffer::new(context, 4 * WORDS)?,
-            inputs: PinnedBuffer::new(context, 4 * most_uses * width)?,
-            outputs: PinnedBuffer::new(context, 4 * most_uses * width)?,
+            inputs: PinnedBuffer::new(context, 4 * DECODE_ROWS * width)?,
+            outputs: PinnedBuffer::new(context, 4 * MOST_USES * width)?,
             width,
             answered: 0,
-            jobs: Vec::with_capacity(most_uses),
-            rows: Vec::with_capacity(most_uses),
+            jobs: Vec::with_capacity(MOST_USES),
+            rows: Vec::with_capacity(MOST_USES),
             served: 0,
         })
     }
@@ -100,7 +100,7 @@ impl Mailbox {
             self.add(store.offset(layer, expert), row);
         }
         let load = self.load();
-        self.with_misses(0, layers, layer, store, |misses, out| {
+        self.with_misses((None, 0), layers, layer, store, |misses, out| {
             cores.run_experts_beside(misses, out, &mut || beside(load))
         });
         self.answer(uses);
@@ -133,19 +133,25 @@ impl Mailbox {
 
     /// `run`, for uses whose outputs start at place `first`.
     pub fn run_from(&mut self, first: usize, layers: &[Layer], layer: usize, store: &Store, cores: &dyn Cores) {
-        self.with_misses(first, layers, layer, store, |misses, out| cores.run_experts(misses, out));
+        self.with_misses((None, first), layers, layer, store, |misses, out| cores.run_experts(misses, out));
+    }
+
+    /// `run`, on other inputs. Returns the outputs.
+    pub fn run_on(&mut self, x: Rows, layers: &[Layer], layer: usize, store: &Store, cores: &dyn Cores) -> &[f32] {
+        self.with_misses((Some(x), 0), layers, layer, store, |misses, out| cores.run_experts(misses, out));
+        self.outputs.as_slice()
     }
 
     fn with_misses(
         &mut self,
-        first: usize,
+        (x, first): (Option<Rows>, usize),
         layers: &[Layer],
         layer: usize,
         store: &Store,
         run: impl FnOnce(&Misses, &mut [f32]),
     ) {
         let (Some(experts), Some(&last_row)) = (experts_of(&layers[layer]), self.rows.iter().max()) else { return };
-        let x = &self.inputs.as_slice()[..(last_row as usize + 1) * self.width];
+        let x = x.unwrap_or_else(|| Rows::Floats(&self.inputs.as_slice()[..(last_row as usize + 1) * self.width]));
         let misses = Misses { layer: experts, weights: store.weights(layer), jobs: &self.jobs, inputs: &self.rows, x };
         run(&misses, &mut self.outputs.as_mut_slice()[first * self.width..][..self.rows.len() * self.width]);
     }

@@ -1,6 +1,7 @@
 //! Where a card's experts are, and how the missing ones get run.
 
 mod cache;
+mod core_rows;
 mod costs;
 mod disk;
 mod guesses;

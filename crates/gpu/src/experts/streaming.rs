@@ -12,10 +12,10 @@ use std::time::Instant;
 use esker_device::Result;
 use esker_model::Mixer;
 use esker_plan::cache::LAST_ROWS;
-use esker_plan::share::Miss;
+use esker_plan::share::{LinkPace, Miss, MissCosts};
 
 use super::{Cache, IN_RAM, Tier, experts_of};
-use crate::blocks::{ExpertBlock, Summands, Wiring};
+use crate::blocks::{CoreShare, ExpertBlock, Wiring};
 use crate::catalog::Queue;
 use crate::driver::{Context, Event, PinnedBuffer};
 use crate::link::{Link, flush};
@@ -35,9 +35,6 @@ const HELD_BATCHES: usize = 4;
 pub struct Streaming {
     /// The span's routing.
     chosen: PinnedBuffer,
-    /// The cores' uses, and from `most_uses` on their rows.
-    core_lists: PinnedBuffer,
-    most_uses: usize,
     /// This layer's entries, with the staged experts in them.
     table: PinnedBuffer,
     handed_over: Event,
@@ -47,8 +44,6 @@ pub struct Streaming {
     /// The guesses that have not gone to the link, the likeliest last, and how many it gets at a time.
     unsent: Vec<u32>,
     batch: usize,
-    /// By expert: its next place in the cores' lists, if they run it.
-    cursors: Vec<Option<u32>>,
     /// In the order of their places in the area that is being filled, and in the other.
     staged: Vec<u32>,
     earlier_staged: Vec<u32>,
@@ -64,14 +59,16 @@ pub struct Streaming {
     /// Around the card's products for a layer's experts, and whether this span has recorded them.
     products: [Event; 2],
     has_products: bool,
+    /// Around the copies that a routing has asked for, and what those should take, until that has been noted.
+    asked: [Event; 2],
+    asked_seconds: Option<f64>,
+    link_pace: LinkPace,
 }
 
 impl Streaming {
-    pub fn new(context: &Context, span_uses: usize, most_uses: usize, experts: usize) -> Result<Self> {
+    pub fn new(context: &Context, span_uses: usize, experts: usize) -> Result<Self> {
         Ok(Self {
             chosen: PinnedBuffer::new(context, 4 * span_uses)?,
-            core_lists: PinnedBuffer::new(context, 8 * most_uses)?,
-            most_uses,
             table: PinnedBuffer::new(context, 8 * experts)?,
             handed_over: Event::new(context)?,
             counts: Vec::with_capacity(experts),
@@ -79,7 +76,6 @@ impl Streaming {
             wanted: Vec::with_capacity(experts),
             unsent: Vec::with_capacity(experts),
             batch: 0,
-            cursors: Vec::with_capacity(experts),
             staged: Vec::with_capacity(experts),
             earlier_staged: Vec::with_capacity(experts),
             areas: [0; 2],
@@ -89,11 +85,18 @@ impl Streaming {
             window_seconds: [0.0; 2],
             products: [Event::timed(context)?, Event::timed(context)?],
             has_products: false,
+            asked: [Event::timed(context)?, Event::timed(context)?],
+            asked_seconds: None,
+            link_pace: LinkPace::default(),
         })
     }
 
-    /// Notes the window of a layer whose routing is known, and returns for how long the cores may work beside its products.
-    fn note_routing(&mut self, kind: usize, looks_ahead: bool) -> Result<f64> {
+    /// Notes the window of a layer whose routing is known, and returns for how long the cores may work beside its products
+    /// and the guesses that are still on their way. One takes `link_seconds`.
+    fn note_routing(&mut self, kind: usize, looks_ahead: bool, link_seconds: f64) -> Result<f64> {
+        if let Some(expected) = self.asked_seconds.take() {
+            self.link_pace.observe(self.asked[1].elapsed_since(&self.asked[0])?.as_secs_f64(), expected);
+        }
         let ([free, routed], [began, ended]) = (&self.window, &self.products);
         let overlap = match (looks_ahead, self.has_products) {
             (false, _) => 0.0,
@@ -103,7 +106,7 @@ impl Streaming {
         let window = if free.is_done()? { routed.elapsed_since(free)?.as_secs_f64() } else { 0.0 };
         // A span's first window has no products in it, but the next will.
         self.window_seconds[kind] = window + if self.has_products { 0.0 } else { overlap };
-        Ok(overlap)
+        Ok(overlap + (self.staged.len() as f64 * link_seconds - window).max(0.0))
     }
 }
 
@@ -133,7 +136,7 @@ impl Tier {
     }
 
     /// Runs the experts of a span whose routing is queued. `is_link_free` says that the next layer misses experts too,
-    /// and wants nothing else from the link.
+    /// and wants nothing else from the link. `goes_on` is called now and then while the cores work.
     #[allow(clippy::too_many_arguments)]
     pub fn stream_layer(
         &mut self,
@@ -145,13 +148,13 @@ impl Tier {
         span: &Pass,
         chunk: usize,
         is_link_free: bool,
+        goes_on: &dyn Fn(),
     ) -> Result<()> {
         let (layer, uses) = (wiring.layer, span.rows * block.used);
         // SAFETY: the buffer is read only after the wait below, and was last read before this call.
         unsafe { queue.stream.download_async(self.streaming.chosen.host(), span.scratch.chosen, 4 * uses) }?;
         self.streaming.window[1].record(&queue.stream)?;
         let chunks = Vec::from_iter(span.chunks(chunk));
-        let (last, earlier) = chunks.split_last().expect("a span has rows");
         block.begin(queue, &chunks[0])?;
         flush(&queue.stream)?;
         if self.streaming.guessed_ahead.take() != Some(layer) {
@@ -161,16 +164,20 @@ impl Tier {
         let (kind, woken) = (self.kind(layer), Instant::now());
         // Experts that are not pinned need the cores to reach the link.
         let looks_ahead = is_link_free && self.store.is_all_pinned();
-        let overlap = self.streaming.note_routing(kind, looks_ahead)?;
+        let overlap = self.streaming.note_routing(kind, looks_ahead, self.costs[layer].link)?;
 
-        let core_uses = self.share_out(cache, layer, span.rows, block.used, overlap);
-        if core_uses > 0 {
-            let (lists, most) = (self.streaming.core_lists.address(), self.streaming.most_uses as u64);
-            block.hand_over(queue, span, wiring, [lists, lists + 4 * most], core_uses)?;
+        let share = self.share_out(cache, layer, span.rows, block.used, overlap);
+        if let Some((share, _)) = &share {
+            block.hand_over(queue, span, share)?;
             self.streaming.handed_over.record(&queue.stream)?;
         }
         self.streaming.window_seconds[kind] += woken.elapsed().as_secs_f64();
+        self.streaming.asked[0].record(&link.stream)?;
         self.stage_wanted(cache, link, layer)?;
+        self.streaming.asked[1].record(&link.stream)?;
+        // Staging and the disk would count as the link's time.
+        let is_timed = self.store.is_all_pinned() && self.store.lacking_bytes() == 0;
+        self.streaming.asked_seconds = is_timed.then(|| self.streaming.wanted.len() as f64 * self.costs[layer].link);
         link.precede(&queue.stream)?;
         flush(&link.stream)?;
 
@@ -182,14 +189,12 @@ impl Tier {
         }
         std::mem::swap(staged, earlier_staged);
         self.streaming.products[0].record(&queue.stream)?;
-        // The cores' outputs join the last chunk's, and are added to the earlier ones afterwards.
-        for (pass, next) in earlier.iter().zip(&chunks[1..]) {
+        for (index, pass) in chunks.iter().enumerate() {
             block.multiply(queue, pass, self.streaming.table.address())?;
-            block.combine(queue, pass, wiring, Summands::OfCard)?;
-            block.begin(queue, next)?;
+            block.combine(queue, pass, wiring)?;
+            chunks.get(index + 1).map_or(Ok(()), |next| block.begin(queue, next))?;
             flush(&queue.stream)?;
         }
-        block.multiply(queue, last, self.streaming.table.address())?;
         self.streaming.products[1].record(&queue.stream)?;
         self.streaming.has_products = true;
         flush(&queue.stream)?;
@@ -198,14 +203,13 @@ impl Tier {
             self.stage_guesses(cache, link, layer + 1, uses)?;
         }
         let mut slowness = None;
-        if core_uses > 0 {
+        if let Some((share, seconds)) = share {
             self.streaming.handed_over.synchronize()?;
-            let began = Instant::now();
-            self.mailbox.run(&self.model.layers[self.layers.clone()], layer, &self.store, &*self.cores);
-            slowness = self.slowness_since(began, layer);
-            earlier.iter().try_for_each(|pass| block.combine(queue, pass, wiring, Summands::OfCores))?;
+            let (began, layers) = (Instant::now(), &self.model.layers[self.layers.clone()]);
+            self.core_rows.run(&mut self.mailbox, (layers, layer), &self.store, &*self.cores, goes_on);
+            slowness = Some(began.elapsed().as_secs_f64() / seconds);
+            block.take_back(queue, span, wiring, &share)?;
         }
-        block.combine(queue, last, wiring, Summands::All)?;
         self.prompt_slowness.observe(slowness);
         self.keep_hot(cache, queue, layer)
     }
@@ -267,10 +271,16 @@ impl Tier {
         Ok(())
     }
 
-    /// Lists the cores' uses, whose number it returns, and leaves the link's experts in `wanted`.
-    fn share_out(&mut self, cache: &Cache, layer: usize, rows: usize, used: usize, overlap: f64) -> usize {
-        let Streaming { chosen, core_lists, most_uses, counts, misses, wanted, cursors, staged, .. } =
-            &mut self.streaming;
+    /// Returns the cores' share with what it costs them, and leaves the link's experts in `wanted`.
+    fn share_out(
+        &mut self,
+        cache: &Cache,
+        layer: usize,
+        rows: usize,
+        used: usize,
+        overlap: f64,
+    ) -> Option<(CoreShare, f64)> {
+        let Streaming { chosen, counts, misses, wanted, staged, link_pace, .. } = &mut self.streaming;
         let chosen = &chosen.as_slice::<u32>()[..rows * used];
         counts.clear();
         counts.resize(cache.shapes[layer].count, 0);
@@ -289,27 +299,13 @@ impl Tier {
                 wanted.push(expert);
             }
         }
-        let on_cores = self.costs[layer].with(self.prompt_slowness).share_prompt(misses, *most_uses, overlap);
+        let costs = self.costs[layer];
+        let lately = MissCosts { link: link_pace.factor() * costs.link, ..costs.with(self.prompt_slowness) };
+        let on_cores = lately.share_prompt(misses, overlap);
         wanted.extend(misses[on_cores..].iter().map(|miss| miss.expert));
-
-        cursors.clear();
-        cursors.resize(counts.len(), None);
-        self.mailbox.clear();
-        let mut places = 0;
-        for miss in &misses[..on_cores] {
-            cursors[miss.expert as usize] = Some(places);
-            (places..places + miss.uses)
-                .for_each(|place| self.mailbox.add(self.store.offset(layer, miss.expert), place));
-            places += miss.uses;
-        }
-        let (use_list, row_list) = core_lists.as_mut_slice::<u32>().split_at_mut(*most_uses);
-        for (one_use, &expert) in (0..).zip(chosen) {
-            if let Some(cursor) = &mut cursors[expert as usize] {
-                (use_list[*cursor as usize], row_list[*cursor as usize]) = (one_use, one_use / used as u32);
-                *cursor += 1;
-            }
-        }
-        places as usize
+        let experts = experts_of(&self.model.layers[self.layers.start + layer])?;
+        let share = self.core_rows.list(experts, &*self.cores, chosen, &misses[..on_cores])?;
+        Some((share, costs.core_seconds(on_cores, share.use_count)))
     }
 
     /// Moves the staged experts that the reply is likely to want into the cache, which costs the link nothing.

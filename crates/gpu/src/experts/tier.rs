@@ -13,8 +13,9 @@ use esker_plan::guesses::{DISTANCE, crowded};
 use esker_plan::keys::KeyCosts;
 use esker_plan::share::{MissCosts, Slowness};
 
+use super::core_rows::CoreRows;
 use super::guesses::Sources;
-use super::mailbox::{MOST_USES, Mailbox};
+use super::mailbox::Mailbox;
 use super::streaming::Streaming;
 use super::traffic::Traffic;
 use super::{Cache, Guesses, Peer, Profile, SlotLending, Store, Vacancies, costs, experts_of, shapes};
@@ -35,6 +36,7 @@ pub struct Tier {
     pub store: Store,
     pub popularity: Popularity,
     pub mailbox: Mailbox,
+    pub(super) core_rows: CoreRows,
     pub peer: Option<Peer>,
     /// Kept, since freeing its pinned RAM would wait for the card that waits for the cores.
     failed_peer: Option<Peer>,
@@ -84,11 +86,11 @@ impl Tier {
         let shapes = shapes(&model.layers[capacity.layers.clone()]);
         let most_used = model.layers.iter().filter_map(experts_of).map(|experts| experts.used).max().unwrap_or(0);
         let most_experts = shapes.iter().map(|shape| shape.count).max().unwrap_or(0);
-        let most_uses = (capacity.span * most_used).clamp(DECODE_ROWS * DECODE_ROWS, MOST_USES);
         Ok(Self {
-            mailbox: Mailbox::new(context, model.width, most_uses)?,
+            mailbox: Mailbox::new(context, model.width)?,
+            core_rows: CoreRows::new(context, &model.layers[capacity.layers.clone()], model.width, capacity.span)?,
             vacancies: Vacancies::new(context, shapes.len())?,
-            streaming: Streaming::new(context, capacity.span * most_used, most_uses, most_experts)?,
+            streaming: Streaming::new(context, capacity.span * most_used, most_experts)?,
             lending: None,
             peer: None,
             failed_peer: None,

@@ -3,7 +3,6 @@
 use esker_device::{Error, Input, NgramTable, Op, Result, Step};
 
 use super::{Gpu, draws_every_row, expert_block, misplaced};
-use crate::blocks::Summands;
 use crate::driver::Graph;
 use crate::entry::Entry;
 use crate::exchange::{Exchange, Handshake};
@@ -163,7 +162,7 @@ impl Gpu {
                     let (block, wiring) = (expert_block(&self.blocks, layer)?, self.wiring(layer, pass.rows));
                     block.decode(&self.queue, pass, &wiring)?;
                     pause.iter_mut().try_for_each(|pause| pause())?;
-                    block.combine(&self.queue, pass, &wiring, Summands::All)?;
+                    block.combine(&self.queue, pass, &wiring)?;
                 }
                 Op::Attention(layer) => self.mix(step, layer, pass, self.ram_wiring(layer, pause.is_none()))?,
                 Op::Sample => {

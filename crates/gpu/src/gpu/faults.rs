@@ -75,16 +75,24 @@ impl Gpu {
 
     /// Tells the watchdog that the step goes on. All of its work on the card, and one layer's on the disk, may lie ahead.
     pub(super) fn expect_progress(&self, step: &Step) {
+        self.health.expect_within(self.step_patience(step));
+    }
+
+    pub(super) fn step_patience(&self, step: &Step) -> Duration {
         let layers = self.blocks.layers.len() as f64;
         let card = self.row_seconds(step) * step.rows.len() as f64 * layers;
         let disk = self.summary.experts_on_disk_bytes as f64 / layers / SLOWEST_DISK_BYTES_PER_SECOND;
-        self.expect_after(card, disk);
+        self.patience_after(card, disk)
+    }
+
+    pub(super) fn expect_after(&self, card: f64, disk: f64) {
+        self.health.expect_within(self.patience_after(card, disk));
     }
 
     /// The seconds are those predicted for the card, and the most for the disk.
-    pub(super) fn expect_after(&self, card: f64, disk: f64) {
+    fn patience_after(&self, card: f64, disk: f64) -> Duration {
         let more = Duration::try_from_secs_f64(SLOWEST * card + disk).unwrap_or(Duration::MAX);
-        self.health.expect_within(self.patience().saturating_add(more));
+        self.patience().saturating_add(more)
     }
 
     /// Whether a kernel of the last step gave up waiting for the cores. If so, the hand-shake starts afresh.

@@ -4,7 +4,6 @@ use esker_device::{Input, Op, Result, Step};
 use esker_model::{Layer, Mixer};
 
 use super::{Gpu, expert_block, misplaced};
-use crate::blocks::Summands;
 use crate::entry::Entry;
 use crate::link::flush;
 use crate::scratch::{Extent, Pass};
@@ -43,7 +42,7 @@ impl Gpu {
                 self.link.precede(&self.queue.stream)?;
             }
             match op {
-                Op::Experts(layer) => self.read_experts(layer - self.blocks.range.start, &span)?,
+                Op::Experts(layer) => self.read_experts(step, layer - self.blocks.range.start, &span)?,
                 Op::Sample => self.sample(step, &span)?,
                 Op::Follow => self.follow_span(step, &span)?,
                 Op::Ngram(_) | Op::DeltaNet(_) => self.read_saving(step, op, &span)?,
@@ -101,12 +100,12 @@ impl Gpu {
         }
     }
 
-    fn read_experts(&mut self, layer: usize, span: &Pass) -> Result<()> {
+    fn read_experts(&mut self, step: &Step, layer: usize, span: &Pass) -> Result<()> {
         let (block, wiring) = (expert_block(&self.blocks, layer)?, self.wiring(layer, 0));
         self.last_routing = span.scratch.chosen;
         span.chunks(self.chunk).try_for_each(|pass| block.route(&self.queue, &pass))?;
         let is_complete = self.cache.missing(layer).next().is_none();
-        let is_free = self.wants_only_experts(layer + 1);
+        let (is_free, patience) = (self.wants_only_experts(layer + 1), self.step_patience(step));
         match &mut self.tier {
             Some(tier) if !is_complete => tier.stream_layer(
                 &mut self.cache,
@@ -117,11 +116,12 @@ impl Gpu {
                 span,
                 self.chunk,
                 is_free,
+                &|| self.health.expect_within(patience),
             ),
             _ => span.chunks(self.chunk).try_for_each(|pass| {
                 block.begin(&self.queue, &pass)?;
                 block.multiply(&self.queue, &pass, wiring.table)?;
-                block.combine(&self.queue, &pass, &wiring, Summands::All)
+                block.combine(&self.queue, &pass, &wiring)
             }),
         }
     }

@@ -10,7 +10,7 @@ mod tiles;
 pub use decode::{DecodeProduct, Job, Jobs, LoneRow, MOST_PARTS, Operands};
 use esker_device::Result;
 use esker_model::Matrix;
-pub use tiles::{Batches, Preparation, Tiles};
+pub use tiles::{Batches, Tiles};
 
 use crate::catalog::{Catalog, Constant, Queue, Weights};
 use crate::scratch::{Pass, Rows, Scratch};

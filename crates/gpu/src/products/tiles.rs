@@ -19,7 +19,6 @@ const LEAST_BLOCKS_EACH: usize = 32;
 struct PrepareParameters {
     input: u64,
     gains: u64,
-    picked: u64,
     rounded: u64,
     floats: u64,
     input_stride: u32,
@@ -31,27 +30,21 @@ struct PrepareParameters {
 }
 
 /// Turns F32 rows into a product's input.
-pub struct Preparation {
+struct Preparation {
     kernel: KernelId,
     source: Source,
     cols: usize,
 }
 
 impl Preparation {
-    pub fn new(catalog: &mut Catalog, source: Source, cols: usize) -> Self {
+    fn new(catalog: &mut Catalog, source: Source, cols: usize) -> Self {
         Self { kernel: catalog.kernel(KernelSpec::new("prepare.cu", "prepare"), 0), source, cols }
     }
 
-    /// Writes the rows of `input` that the list at `picked` names, as F32.
-    pub fn gather(&self, queue: &Queue, input: Rows, picked: u64, rows: usize, floats: u64) -> Result<()> {
-        self.run(queue, input, picked, rows, [0, floats])
-    }
-
-    fn run(&self, queue: &Queue, input: Rows, picked: u64, rows: usize, [rounded, floats]: [u64; 2]) -> Result<()> {
+    fn run(&self, queue: &Queue, input: Rows, rows: usize, [rounded, floats]: [u64; 2]) -> Result<()> {
         let parameters = PrepareParameters {
             input: input.address,
             gains: queue.address(self.source.gains()),
-            picked,
             rounded,
             floats,
             input_stride: input.stride as u32,
@@ -191,7 +184,6 @@ impl Tiles {
         self.preparation.run(
             queue,
             input,
-            0,
             rows * self.preparation.source.slices(),
             [rounded * scratch.rounded, floats * scratch.floats],
         )

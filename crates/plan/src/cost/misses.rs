@@ -12,9 +12,6 @@ pub(super) const CORE_START_SECONDS: f64 = 25e-6;
 const PEER_CALL_SECONDS: f64 = 15e-6;
 const PEER_COPY_SECONDS: f64 = 15e-6;
 
-/// The most uses that the cores take of one layer of a span: the size of the card's mailbox.
-const MOST_CORE_USES: f64 = 4096.0;
-
 /// An expert's first use in a prompt against one in a decode step: a few rows cost more each than many do. Fitted to reads
 /// of 128 tokens behind a slow link.
 const FIRST_USE_IN_PROMPT: f64 = 1.25;
@@ -192,7 +189,7 @@ impl PromptMisses {
         let on_disk = (missing - host.in_ram * work.experts / work.expert_layers).max(0.0);
         // The input and the output of a use on the cores are both written to RAM and read there.
         let use_bytes = 2.0 * work.use_bytes / work.expert_layers;
-        let core_uses = (USUAL_CORE_SHARE * (1.0 + USUAL_CORE_SHARE * further_uses)).min(MOST_CORE_USES / missing);
+        let core_uses = USUAL_CORE_SHARE * (1.0 + USUAL_CORE_SHARE * further_uses);
         Self {
             missing: missing - on_disk,
             disk_seconds: on_disk * used * work.expert_bytes / work.experts / host.disk.min(link),
@@ -216,9 +213,7 @@ impl PromptMisses {
         let [mut wait, mut cores] = self.share(left, self.unpinned, overlap * (1.0 - self.unpinned));
         if link_fraction.is_none() && self.unpinned > 0.0 {
             // Or the cores run the unpinned ones, whatever their uses, and the link has only the others.
-            let run = (MOST_CORE_USES / (left * self.unpinned * (1.0 + self.further_uses))).min(1.0);
-            let unpinned =
-                left * self.unpinned * (run * self.core_seconds().iter().sum::<f64>() + (1.0 - run) * staging);
+            let unpinned = left * self.unpinned * self.core_seconds().iter().sum::<f64>();
             let [other_wait, other_cores] = self.share(left, 0.0, 0.0).map(|seconds| seconds.max(unpinned));
             (wait, cores) = (wait.min(other_wait), cores.min(other_cores));
         }
@@ -243,12 +238,7 @@ impl PromptMisses {
         let lead = link - staging + overlap / left.max(f64::EPSILON);
         let balanced = if lead > 0.0 { root(further, first + link - staging, lead) } else { 0.0 };
         let lightest = (staging - first) / (2.0 * further);
-        let most = if left * (1.0 + self.further_uses) > MOST_CORE_USES {
-            root(self.further_uses, 1.0, MOST_CORE_USES / left)
-        } else {
-            1.0
-        };
-        let x = self.costs.link_fraction.map_or(balanced.max(lightest), |fraction| 1.0 - fraction).min(most);
+        let x = self.costs.link_fraction.map_or(balanced.max(lightest), |fraction| 1.0 - fraction).min(1.0);
         let cores = left * (x * first + x * x * further + (1.0 - x) * staging);
         [(cores.max(left * self.ram_seconds) - overlap).max(left * (1.0 - x) * link), cores]
     }
