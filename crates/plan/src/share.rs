@@ -142,6 +142,23 @@ impl MissCosts {
         }
         misses.len()
     }
+
+    /// The cores run the first few of their `misses` last, while the card fetches what they have made of the others. Returns
+    /// how many, and their time. A row takes the link `row_seconds` when it carries nothing else.
+    pub fn tail(&self, misses: &[Miss], row_seconds: f64, [rows, most_uses]: [usize; 2]) -> (usize, f64) {
+        // Copies go on meanwhile, and take half of the link.
+        let fetch = |uses: usize| 2.0 * row_seconds * uses.min(rows) as f64;
+        let (all, mut uses, mut seconds) = (misses.iter().map(|miss| miss.uses as usize).sum::<usize>(), 0, 0.0);
+        for (count, miss) in misses.iter().enumerate() {
+            let own = self.core_first_use + f64::from(miss.uses - 1) * self.core_further_use;
+            uses += miss.uses as usize;
+            if uses > most_uses || own < fetch(miss.uses as usize) || seconds + own > fetch(all - uses) {
+                return (count, seconds);
+            }
+            seconds += own;
+        }
+        (0, 0.0)
+    }
 }
 
 #[cfg(test)]
@@ -214,6 +231,29 @@ mod tests {
         let fast_link = MissCosts { link: 1.0, ..COSTS };
         assert_eq!(fast_link.share_prompt(&mut misses(&[1, 2, 3, 9], false), 0.0), 3);
         assert_eq!(fast_link.share_prompt(&mut misses(&[1, 2, 3, 9], true), 0.0), 0);
+    }
+
+    #[test]
+    fn the_tail_lasts_while_the_other_rows_come_back_and_has_few_rows_itself() {
+        let list = misses(&[1, 1, 2, 20, 30, 40], true);
+        assert_eq!(COSTS.tail(&list, 0.5, [1000; 2]), (2, 80.0));
+        assert_eq!(COSTS.tail(&list, 0.5, [50, 1000]), (1, 40.0));
+        assert_eq!(COSTS.tail(&list, 4.0, [1000; 2]), (4, 360.0));
+        assert_eq!(COSTS.tail(&list, 4.0, [1000, 10]), (3, 130.0));
+        assert_eq!(COSTS.tail(&list, 10.0, [1000; 2]), (3, 130.0));
+        assert_eq!(COSTS.tail(&list[..1], 10.0, [1000; 2]), (0, 0.0));
+    }
+
+    #[test]
+    fn the_links_pace_follows_long_runs_more_than_short_ones() {
+        let mut pace = LinkPace::default();
+        pace.observe(5.0, 0.0);
+        assert_eq!(pace.factor(), 1.0);
+        pace.observe(110.0, 100.0);
+        pace.observe(1000.0, 1.0);
+        assert!((1.1..1.12).contains(&pace.factor()), "{pace:?}");
+        (0..30).for_each(|_| pace.observe(150.0, 100.0));
+        assert!((pace.factor() - 1.5).abs() < 1e-3, "{pace:?}");
     }
 
     #[test]

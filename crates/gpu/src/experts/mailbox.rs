@@ -11,6 +11,9 @@ use crate::driver::{Context, PinnedBuffer};
 /// That the cores run at a time: more than a decode step has, and few enough for their outputs to stay in the caches.
 pub const MOST_USES: usize = 512;
 
+/// Of inputs: those of a decode step, or a few more for timing the kernels that spans use.
+pub const MOST_ROWS: usize = DECODE_ROWS + 8;
+
 // Words of `Mailbox` in `experts.cu`.
 const POSTED: usize = 0;
 const LAYER: usize = 1;
@@ -36,7 +39,7 @@ impl Mailbox {
     pub fn new(context: &Context, width: usize) -> Result<Self> {
         Ok(Self {
             words: PinnedBuffer::new(context, 4 * WORDS)?,
-            inputs: PinnedBuffer::new(context, 4 * DECODE_ROWS * width)?,
+            inputs: PinnedBuffer::new(context, 4 * MOST_ROWS * width)?,
             outputs: PinnedBuffer::new(context, 4 * MOST_USES * width)?,
             width,
             answered: 0,

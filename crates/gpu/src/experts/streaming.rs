@@ -14,6 +14,7 @@ use esker_model::Mixer;
 use esker_plan::cache::LAST_ROWS;
 use esker_plan::share::{LinkPace, Miss, MissCosts};
 
+use super::mailbox::MOST_USES;
 use super::{Cache, IN_RAM, Tier, experts_of};
 use crate::blocks::{CoreShare, ExpertBlock, Wiring};
 use crate::catalog::Queue;
@@ -63,6 +64,8 @@ pub struct Streaming {
     asked: [Event; 2],
     asked_seconds: Option<f64>,
     link_pace: LinkPace,
+    /// The cores' time for the last layer's `MissCosts::tail`.
+    tail_seconds: f64,
 }
 
 impl Streaming {
@@ -88,6 +91,7 @@ impl Streaming {
             asked: [Event::timed(context)?, Event::timed(context)?],
             asked_seconds: None,
             link_pace: LinkPace::default(),
+            tail_seconds: 0.0,
         })
     }
 
@@ -132,7 +136,7 @@ impl Tier {
     pub fn begin_span(&mut self, start: u64, area_bytes: usize, layer_seconds: f64) {
         let streaming = &mut self.streaming;
         (streaming.areas, streaming.area_bytes) = ([start, start + area_bytes as u64], area_bytes);
-        (streaming.window_seconds, streaming.has_products) = ([layer_seconds; 2], false);
+        (streaming.window_seconds, streaming.has_products, streaming.tail_seconds) = ([layer_seconds; 2], false, 0.0);
     }
 
     /// Runs the experts of a span whose routing is queued. `is_link_free` says that the next layer misses experts too,
@@ -166,11 +170,9 @@ impl Tier {
         let looks_ahead = is_link_free && self.store.is_all_pinned();
         let overlap = self.streaming.note_routing(kind, looks_ahead, self.costs[layer].link)?;
 
-        let share = self.share_out(cache, layer, span.rows, block.used, overlap);
-        if let Some((share, _)) = &share {
-            block.hand_over(queue, span, share)?;
-            self.streaming.handed_over.record(&queue.stream)?;
-        }
+        let (shares, core_seconds) = self.share_out(cache, layer, span.rows, block.used, overlap);
+        shares.iter().flatten().try_for_each(|share| block.hand_over(queue, span, share))?;
+        self.streaming.handed_over.record(&queue.stream)?;
         self.streaming.window_seconds[kind] += woken.elapsed().as_secs_f64();
         self.streaming.asked[0].record(&link.stream)?;
         self.stage_wanted(cache, link, layer)?;
@@ -203,12 +205,16 @@ impl Tier {
             self.stage_guesses(cache, link, layer + 1, uses)?;
         }
         let mut slowness = None;
-        if let Some((share, seconds)) = share {
+        if shares.iter().any(Option::is_some) {
             self.streaming.handed_over.synchronize()?;
             let (began, layers) = (Instant::now(), &self.model.layers[self.layers.clone()]);
-            self.core_rows.run(&mut self.mailbox, (layers, layer), &self.store, &*self.cores, goes_on);
-            slowness = Some(began.elapsed().as_secs_f64() / seconds);
-            block.take_back(queue, span, wiring, &share)?;
+            for (rows, share) in self.core_rows.iter_mut().zip(&shares) {
+                let Some(share) = share else { continue };
+                rows.run(&mut self.mailbox, (layers, layer), &self.store, &*self.cores, goes_on);
+                block.take_back(queue, span, wiring, share)?;
+                flush(&queue.stream)?;
+            }
+            slowness = Some(began.elapsed().as_secs_f64() / core_seconds);
         }
         self.prompt_slowness.observe(slowness);
         self.keep_hot(cache, queue, layer)
@@ -271,7 +277,7 @@ impl Tier {
         Ok(())
     }
 
-    /// Returns the cores' share with what it costs them, and leaves the link's experts in `wanted`.
+    /// Returns the cores' share in two parts with what it costs them, and leaves the link's experts in `wanted`.
     fn share_out(
         &mut self,
         cache: &Cache,
@@ -279,8 +285,8 @@ impl Tier {
         rows: usize,
         used: usize,
         overlap: f64,
-    ) -> Option<(CoreShare, f64)> {
-        let Streaming { chosen, counts, misses, wanted, staged, link_pace, .. } = &mut self.streaming;
+    ) -> ([Option<CoreShare>; 2], f64) {
+        let Streaming { chosen, counts, misses, wanted, staged, link_pace, tail_seconds, .. } = &mut self.streaming;
         let chosen = &chosen.as_slice::<u32>()[..rows * used];
         counts.clear();
         counts.resize(cache.shapes[layer].count, 0);
@@ -299,13 +305,17 @@ impl Tier {
                 wanted.push(expert);
             }
         }
-        let costs = self.costs[layer];
+        let costs = self.span_costs[layer];
         let lately = MissCosts { link: link_pace.factor() * costs.link, ..costs.with(self.prompt_slowness) };
-        let on_cores = lately.share_prompt(misses, overlap);
+        let on_cores = lately.share_prompt(misses, if overlap > 0.0 { overlap + *tail_seconds } else { 0.0 });
         wanted.extend(misses[on_cores..].iter().map(|miss| miss.expert));
-        let experts = experts_of(&self.model.layers[self.layers.start + layer])?;
-        let share = self.core_rows.list(experts, &*self.cores, chosen, &misses[..on_cores])?;
-        Some((share, costs.core_seconds(on_cores, share.use_count)))
+        let row_seconds = lately.link * (4 * self.model.width) as f64 / cache.shapes[layer].bytes_each as f64;
+        let (tail, seconds) = lately.tail(&misses[..on_cores], row_seconds, [rows, MOST_USES]);
+        *tail_seconds = seconds;
+        let experts = experts_of(&self.model.layers[self.layers.start + layer]).expect("it has a routing");
+        let parts = [&misses[tail..on_cores], &misses[..tail]];
+        let shares = [0, 1].map(|part| self.core_rows[part].list(experts, &*self.cores, chosen, parts[part]));
+        (shares, costs.core_seconds(on_cores, shares.iter().flatten().map(|share| share.use_count).sum()))
     }
 
     /// Moves the staged experts that the reply is likely to want into the cache, which costs the link nothing.

@@ -15,7 +15,7 @@ use esker_plan::share::{MissCosts, Slowness};
 
 use super::core_rows::CoreRows;
 use super::guesses::Sources;
-use super::mailbox::Mailbox;
+use super::mailbox::{MOST_USES, Mailbox};
 use super::streaming::Streaming;
 use super::traffic::Traffic;
 use super::{Cache, Guesses, Peer, Profile, SlotLending, Store, Vacancies, costs, experts_of, shapes};
@@ -36,7 +36,8 @@ pub struct Tier {
     pub store: Store,
     pub popularity: Popularity,
     pub mailbox: Mailbox,
-    pub(super) core_rows: CoreRows,
+    /// Of a span: most of their share, and its tail.
+    pub(super) core_rows: [CoreRows; 2],
     pub peer: Option<Peer>,
     /// Kept, since freeing its pinned RAM would wait for the card that waits for the cores.
     failed_peer: Option<Peer>,
@@ -50,6 +51,7 @@ pub struct Tier {
     layer_page_seconds: f64,
     pub(super) streaming: Streaming,
     pub(super) costs: Vec<MissCosts>,
+    pub(super) span_costs: Vec<MissCosts>,
     pub(super) prompt_slowness: Slowness,
     /// Now, and in the card's table of shares.
     decode_slowness: [Slowness; 2],
@@ -86,9 +88,10 @@ impl Tier {
         let shapes = shapes(&model.layers[capacity.layers.clone()]);
         let most_used = model.layers.iter().filter_map(experts_of).map(|experts| experts.used).max().unwrap_or(0);
         let most_experts = shapes.iter().map(|shape| shape.count).max().unwrap_or(0);
+        let core_rows = |rows| CoreRows::new(context, &model.layers[capacity.layers.clone()], model.width, rows);
         Ok(Self {
             mailbox: Mailbox::new(context, model.width)?,
-            core_rows: CoreRows::new(context, &model.layers[capacity.layers.clone()], model.width, capacity.span)?,
+            core_rows: [core_rows(capacity.span)?, core_rows(capacity.span.min(MOST_USES))?],
             vacancies: Vacancies::new(context, shapes.len())?,
             streaming: Streaming::new(context, capacity.span * most_used, most_experts)?,
             lending: None,
@@ -100,6 +103,7 @@ impl Tier {
             layer_page_seconds: 0.0,
             moved: Vec::with_capacity(2 * DECODE_ROWS * most_used * shapes.len()),
             costs: Vec::new(),
+            span_costs: Vec::new(),
             prompt_slowness: Slowness::new(PROMPT_RUNS),
             decode_slowness: [Slowness::new(DECODE_RUNS); 2],
             arriving: Vec::with_capacity(shapes.iter().map(|shape| shape.count).sum()),
@@ -132,7 +136,7 @@ impl Tier {
     /// Measures the link and the cores. `spare` is room for an expert or more.
     pub fn calibrate(&mut self, link: &mut Link, spare: Range<u64>, link_fraction: Option<f64>) -> Result<()> {
         let (layers, shapes) = (&self.model.layers[self.layers.clone()], shapes(self.own_layers()));
-        self.costs =
+        [self.costs, self.span_costs] =
             costs::measure(layers, &shapes, &self.store, &mut self.mailbox, link, &*self.cores, spare, link_fraction)?;
         let Some((costs, _)) = self.costs.iter().zip(&shapes).max_by_key(|(_, shape)| shape.bytes_each) else {
             return Ok(());
@@ -167,7 +171,7 @@ impl Tier {
     }
 
     /// The time that the mailbox's work has taken since `began`, against what it was measured to cost.
-    pub(super) fn slowness_since(&self, began: Instant, layer: usize) -> Option<f64> {
+    fn slowness_since(&self, began: Instant, layer: usize) -> Option<f64> {
         let [experts, uses] = self.mailbox.load();
         self.costs.get(layer).map(|costs| began.elapsed().as_secs_f64() / costs.core_seconds(experts, uses))
     }
