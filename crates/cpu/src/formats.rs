@@ -6,6 +6,7 @@
 #![allow(non_camel_case_types, clippy::upper_case_acronyms, reason = "formats keep the names that GGUF gives them")]
 
 mod books;
+pub mod columns;
 mod fields;
 mod k_quants;
 #[cfg(target_arch = "x86_64")]

@@ -24,16 +24,18 @@ use esker_device::DECODE_ROWS;
 use esker_model::{Matrix, MatrixStack};
 use esker_quant::Format;
 
-use self::spans::Stager;
+use self::tiles::Tiling;
+use crate::formats::columns::with_columns;
 #[cfg(target_arch = "x86_64")]
 use crate::formats::nibbles::with_nibbles;
-use crate::formats::{SPAN_VALUES, has_book, with_decoder};
+use crate::formats::{has_book, with_decoder};
 use crate::memory::Grid;
 use crate::simd::Level;
 
 /// The longest row of weights that the scratch memory allows.
 pub const MAX_COLS: usize = 1 << 16;
-pub const UNPACKED_BYTES: usize = MAX_COLS / SPAN_VALUES * tiles::MAX_PANEL_SPAN_BYTES;
+/// Enough for a few such rows as floats, or for a decode step's inputs as the nibbles take them.
+pub const UNPACKED_BYTES: usize = 48 * MAX_COLS;
 
 /// A matrix, borrowed.
 #[derive(Clone, Copy)]
@@ -91,7 +93,7 @@ impl Regime {
     pub fn is_tiled(self, level: Level, format: Format, inputs: usize) -> bool {
         // Each further input costs the nibbles' dot products hardly more than it does a tile.
         let has_nibbles = has_book(format) && level.reads_nibbles();
-        inputs > if self == Regime::Decode || has_nibbles { DECODE_ROWS } else { tiles::most_untiled(has_book(format)) }
+        inputs > if self == Regime::Decode || has_nibbles { DECODE_ROWS } else { tiles::most_untiled(format) }
     }
 }
 
@@ -114,10 +116,16 @@ impl Product<'_> {
             // SAFETY: the shapes were checked above, and the caller rules out races.
             with_nibbles!(weights.format, Format => return unsafe {
                 if is_tiled {
-                    tiles::multiply(level, Stager { stage: nibbles::stage::<Format>, ..Stager::of::<Format>() }, self, unpacked)
+                    tiles::multiply(level, Tiling::staged::<Format>(nibbles::stage::<Format>), self, unpacked)
                 } else {
                     nibbles::multiply::<Format>(v, self, unpacked)
                 }
+            }, ());
+        }
+        if is_tiled {
+            // SAFETY: as above.
+            with_columns!(weights.format, Format => return unsafe {
+                tiles::multiply(level, Tiling::packed::<Format>(), self, unpacked)
             }, ());
         }
         // SAFETY: as above.
@@ -126,7 +134,7 @@ impl Product<'_> {
                 weights.format,
                 Format => match inputs.len() {
                     1 => dots::multiply_one::<Format>(level, self),
-                    _ if is_tiled => tiles::multiply(level, Stager::of::<Format>(), self, unpacked),
+                    _ if is_tiled => tiles::multiply(level, Tiling::staged::<Format>(spans::stage::<Format>), self, unpacked),
                     _ => dots::multiply_few::<Format>(level, self),
                 },
                 floats::multiply(level, self, unpacked)

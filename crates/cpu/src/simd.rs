@@ -25,7 +25,7 @@ pub use x86::{Avx2, Avx512};
 use crate::Isa;
 
 /// A value of such a type is proof that the processor has the instructions.
-pub trait Simd: Copy {
+pub trait Simd: Copy + 'static {
     const LANES: usize;
     const QUADS: usize = Self::LANES / 4;
     /// Whether `accumulate` sums pairs of products in 16 bits, and not fours in 32.
@@ -82,6 +82,11 @@ pub trait Simd: Copy {
     fn round(self, a: Self::Floats) -> Self::Ints;
     /// The bits of one F16 for each lane.
     fn halves(self, lane: impl Fn(usize) -> u16) -> Self::Floats;
+    /// The F16 in each lane's lower half.
+    #[inline(always)]
+    fn low_halves(self, lanes: Self::Ints) -> Self::Floats {
+        self.halves(|lane| bytemuck::cast_slice::<_, u32>(&[lanes])[lane] as u16)
+    }
     /// The first `LANES` F16 values.
     fn load_halves(self, bytes: &[u8]) -> Self::Floats;
     fn store_halves(self, a: Self::Floats, bytes: &mut [u8]);
@@ -332,6 +337,17 @@ pub fn fetch<T: Copy>(value: &T) -> T {
     unsafe { std::ptr::read_volatile(value) }
 }
 
+/// The same address, of which the compiler then knows nothing.
+#[inline(always)]
+pub fn hidden(mut address: *const u8) -> *const u8 {
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    // SAFETY: there is no instruction.
+    unsafe {
+        std::arch::asm!("/* {} */", inout(reg) address, options(nostack, preserves_flags, readonly));
+    }
+    address
+}
+
 pub const CACHE_LINE: usize = 64;
 
 /// Starts to bring a line into the second-level cache, which can wait for more misses at once than the first.
@@ -351,6 +367,26 @@ pub fn prefetch<T>(address: *const T) {
 pub fn prefetch_bytes<T>(start: *const T, bytes: usize) {
     for line in 0..bytes.div_ceil(CACHE_LINE) {
         prefetch(start.wrapping_byte_add(line * CACHE_LINE));
+    }
+}
+
+/// Fetches bytes a little at a time, since a core that waits for too many lines at once stalls.
+#[derive(Clone, Copy)]
+pub struct Trickle {
+    next: *const u8,
+    step_bytes: usize,
+}
+
+impl Trickle {
+    /// For about so many steps, each of which fetches a line at most.
+    pub fn new(bytes: &[u8], steps: usize) -> Self {
+        Self { next: bytes.as_ptr(), step_bytes: bytes.len().div_ceil(steps).min(CACHE_LINE) }
+    }
+
+    #[inline(always)]
+    pub fn step(&mut self) {
+        prefetch(self.next);
+        self.next = self.next.wrapping_add(self.step_bytes);
     }
 }
 

@@ -20,6 +20,10 @@ pub struct Span {
     pub half_sums: [[f32; 8]; 2],
 }
 
+impl Span {
+    pub const ZERO: Self = bytemuck::must_cast([0u8; size_of::<Self>()]);
+}
+
 pub fn spans_in(cols: usize) -> usize {
     cols.div_ceil(SPAN_VALUES)
 }

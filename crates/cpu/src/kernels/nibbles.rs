@@ -97,18 +97,28 @@ unsafe fn in_streams<D: HasNibbles, const MOST_INPUTS: usize>(v: Vbmi, product: 
             if at + AHEAD_BYTES < left {
                 unroll!(STREAM in [0, 1, 2, 3] { prefetch_bytes(rows[STREAM].as_ptr().wrapping_add(at + AHEAD_BYTES), D::SPAN_BYTES) });
             }
+            let mut four = [Nibbles::zeroed(); STREAMS];
             unroll!(FIRST in [0, 2] {
                 // SAFETY: all rows are as long as the first, which has this span.
                 let pair = unsafe { [rows[FIRST].get_unchecked(at..at + D::SPAN_BYTES), rows[FIRST + 1].get_unchecked(at..at + D::SPAN_BYTES)] };
-                let [first, second] = Nibbles::of::<D>(v, pair);
-                let codes = [first.codes::<D>(v), second.codes::<D>(v)];
+                [four[FIRST], four[FIRST + 1]] = Nibbles::of::<D>(v, pair);
+                // A lone input is multiplied at once, which leaves the decoder its registers.
+                unroll!(ODD in [0, 1] {
+                    if const { MOST_INPUTS == 1 } {
+                        let (own, sum) = (&four[FIRST + ODD], &mut sums[0][FIRST + ODD]);
+                        *sum = add_dot(v, *sum, &own.codes::<D>(v), own.scales, &x[span]);
+                    }
+                });
+            });
+            if const { MOST_INPUTS > 1 } {
+                let codes =
+                    [four[0].codes::<D>(v), four[1].codes::<D>(v), four[2].codes::<D>(v), four[3].codes::<D>(v)];
                 for (input, sums) in sums[..count].iter_mut().enumerate() {
                     // SAFETY: each input has so many spans.
                     let x = unsafe { x.get_unchecked(input * spans + span) };
-                    sums[FIRST] = add_dot(v, sums[FIRST], &codes[0], first.scales, x);
-                    sums[FIRST + 1] = add_dot(v, sums[FIRST + 1], &codes[1], second.scales, x);
+                    unroll!(ROW in [0, 1, 2, 3] { sums[ROW] = add_dot(v, sums[ROW], &codes[ROW], four[ROW].scales, x) });
                 }
-            });
+            }
         }
         for (input, sums) in sums[..count].iter_mut().enumerate() {
             // SAFETY: the caller owns `out`.
@@ -173,9 +183,9 @@ pub unsafe fn multiply_prepared<D: HasNibbles>(
     })
 }
 
-/// `Stager::stage`, at a level that has `Vbmi`.
+/// A `Stage`, at a level that has `Vbmi`.
 pub fn stage<D: HasNibbles>(level: Level, data: &[u8], starts: [usize; 2], _: &mut Scratch, out: &mut [Staged]) {
-    let v = level.vbmi().expect("only such a level gets this stager");
+    let v = level.vbmi().expect("only such a level gets this stage");
     with_vbmi!(v => decode_into::<D, Staged>(v, data, starts, out, #[inline(always)] |_, nibbles, out| {
         // Undoes `turn`.
         let (s, [a, b, c, d]) = (v.wide(), nibbles.codes::<D>(v));

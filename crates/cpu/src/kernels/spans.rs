@@ -130,23 +130,10 @@ pub fn for_format<S: Simd, D: Decoder>(s: S, work: impl FnOnce(S)) {
     }
 }
 
-/// What the tiles know of a format.
-#[derive(Clone, Copy)]
-pub struct Stager {
-    pub span_bytes: usize,
-    pub max_code: usize,
-    pub half_scales: bool,
-    /// Decodes the spans that start at `[first, stride]` bytes into the weights, one for each place in the output.
-    pub stage: fn(Level, &[u8], [usize; 2], &mut Scratch, &mut [Staged]),
-}
+/// Decodes the spans that start at `[first, stride]` bytes into the weights, one for each place in the output.
+pub type Stage = fn(Level, &[u8], [usize; 2], &mut Scratch, &mut [Staged]);
 
-impl Stager {
-    pub fn of<D: Decoder>() -> Stager {
-        Stager { span_bytes: D::SPAN_BYTES, max_code: D::MAX_CODE, half_scales: D::HALF_SCALES, stage: stage::<D> }
-    }
-}
-
-fn stage<D: Decoder>(
+pub fn stage<D: Decoder>(
     level: Level,
     data: &[u8],
     [first, stride]: [usize; 2],

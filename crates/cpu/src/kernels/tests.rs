@@ -91,6 +91,41 @@ fn sums_do_not_saturate() {
 }
 
 #[test]
+fn tiles_take_any_number_of_inputs() {
+    let (rows, cols) = (70, 512);
+    for format in [Format::Q4_K, Format::Q6_K, Format::Q5_0] {
+        let data = random_rows(format, rows, cols, 0.05, 3);
+        for count in 17..=24 {
+            let x = Random::new(count as u64).values(count * cols, 1.0);
+            Level::all().into_iter().for_each(|level| check(level, Weights { format, rows, cols, data: &data }, &x));
+        }
+    }
+}
+
+#[test]
+fn rows_that_were_rounded_elsewhere_become_the_same_spans() {
+    let cols = 320;
+    let x = Random::new(4).values(cols, 1.0);
+    for level in Level::all() {
+        let [mut own, mut adopted] = [(); 2].map(|()| [bytemuck::must_cast::<_, Span>([f32::NAN; 96]); 2]);
+        let operand = |spans| Operand { floats: Grid::read_only(&x, cols), spans: Grid::new(spans, 2) };
+        // SAFETY: this thread owns everything.
+        unsafe { operand(&mut own).quantize(level, 0, 0..cols) };
+        let scales = Vec::from_iter(own.iter().flat_map(|span| span.scales));
+        let code = |col: usize| own[col / 256].codes[col % 32 / 16][col % 256 / 32 * 16 + col % 16] as i8;
+        // SAFETY: as above.
+        unsafe {
+            Operand { floats: Grid::read_only(&x, cols), spans: Grid::new(&mut adopted, 2) }.adopt(
+                0,
+                &Vec::from_iter((0..cols).map(code)),
+                &scales,
+            )
+        };
+        assert!(bytemuck::bytes_of(&own) == bytemuck::bytes_of(&adopted), "{level:?}");
+    }
+}
+
+#[test]
 fn an_input_gets_the_same_bits_alone_and_among_sixteen() {
     let (rows, cols) = (10, 512);
     let x = Random::new(1).values(16 * cols, 1.0);

@@ -53,6 +53,7 @@ fn results<S: Simd>(s: S, seed: u64) -> Vec<(&'static str, Vec<u8>)> {
         s.round(f[0]),
         s.halves(|lane| vector(&finite[3 * lane..])),
         s.load_halves(&finite),
+        s.low_halves(s.load_ints(&finite)),
         s.add(f[0], f[1]),
         s.sub(f[0], f[1]),
         s.mul(f[0], f[1]),

@@ -1,11 +1,10 @@
 //! Byte permutes and bit shuffles across 64 bytes: AVX-512 VBMI and GFNI, as on Zen 4, Ice Lake and all later ones.
 
-use std::arch::asm;
 use std::arch::x86_64::*;
 
 use bytemuck::{must_cast, pod_read_unaligned};
 
-use super::Avx512;
+use super::{Avx512, hidden};
 
 /// A value of this type is proof that the processor has the instructions.
 #[derive(Clone, Copy)]
@@ -68,12 +67,8 @@ impl Vbmi {
     /// Keeps a large table where it is. Else the compiler copies it to the stack, where its vectors straddle cache lines.
     #[inline(always)]
     pub fn in_place<T>(self, table: &T) -> &T {
-        let mut address = std::ptr::from_ref(table);
-        // SAFETY: there is no instruction, so the address stays that of the table.
-        unsafe {
-            asm!("/* {} */", inout(reg) address, options(nostack, preserves_flags, readonly));
-            &*address
-        }
+        // SAFETY: the address stays that of the table.
+        unsafe { &*hidden(std::ptr::from_ref(table).cast()).cast() }
     }
 
     instructions! {

@@ -216,6 +216,10 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn convert(self, ints: __m256i) -> __m256 { _mm256_cvtepi32_ps(ints) }
         fn round(self, a: __m256) -> __m256i { _mm256_cvtps_epi32(a) }
         fn halves(self, lane: impl Fn(usize) -> u16) -> __m256 { _mm256_cvtph_ps(assemble!(lane: 0 1 2 3 4 5 6 7)) }
+        fn low_halves(self, lanes: __m256i) -> __m256 {
+            let low = self.and(lanes, self.splat_int(0xffff));
+            _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256::<1>(low)))
+        }
         fn load_halves(self, bytes: &[u8]) -> __m256 { _mm256_cvtph_ps(pod_read_unaligned(&bytes[..16])) }
         fn store_halves(self, a: __m256, bytes: &mut [u8]) -> () {
             bytes[..16].copy_from_slice(bytes_of(&_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a)));
@@ -373,6 +377,7 @@ impl Simd for Avx512 {
         fn halves(self, lane: impl Fn(usize) -> u16) -> __m512 {
             _mm512_cvtph_ps(assemble!(lane: 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15))
         }
+        fn low_halves(self, lanes: __m512i) -> __m512 { _mm512_cvtph_ps(_mm512_cvtepi32_epi16(lanes)) }
         // The plain intrinsic suppresses exceptions, which only the slower form on a register can.
         fn load_halves(self, bytes: &[u8]) -> __m512 {
             _mm512_cvt_roundph_ps::<_MM_FROUND_CUR_DIRECTION>(pod_read_unaligned(&bytes[..32]))

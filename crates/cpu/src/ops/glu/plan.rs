@@ -82,7 +82,9 @@ impl Batch {
     /// The rows in a task when `share` is each thread's part of the cost that is left.
     fn task_rows(&self, phase: Phase, share: usize) -> usize {
         let (row_bytes, share_rows) = (self.shapes[phase as usize][1], share / self.row_cost(phase));
-        let rows = (3 * share_rows / 4).min(MOST_TASK_BYTES / row_bytes);
+        // Only a task's first panel of tiles is not fetched ahead.
+        let most_rows = if self.are_tiled[phase as usize] { usize::MAX } else { MOST_TASK_BYTES / row_bytes };
+        let rows = (3 * share_rows / 4).min(most_rows);
         let rows = if phase == Phase::Hidden { rows.min(LOCAL_FLOATS / INPUTS_PER_TASK) } else { rows };
         let grain = match phase {
             _ if self.are_tiled[phase as usize] => TILED_ROWS,
