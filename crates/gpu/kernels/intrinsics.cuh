@@ -173,28 +173,22 @@ template <int PENDING> DEVICE void copy_wait() {
 constexpr bool KERNELS_OVERLAP = __CUDA_ARCH__ >= 900;
 
 // Dependent launch. A decode kernel may start while the one before it still runs. Until this call it may read only what
-// that kernel does not write, and may write nothing. Every block must call it.
-// The next kernel is let in only afterwards: blocks that start as older ones leave pile up on a few multiprocessors.
-DEVICE void await_earlier_kernels() {
-#if __CUDA_ARCH__ >= 900
-    ptx::grid_dependency_wait();
-    ptx::launch_dependents();
-#endif
-}
-
-// The wait alone. `admit_next_kernel` follows.
+// that kernel does not write, and may write nothing. Every block must call it, and `admit_next_kernel` too.
 DEVICE void await_earlier_kernels_only() {
 #if __CUDA_ARCH__ >= 900
     ptx::grid_dependency_wait();
 #endif
 }
 
-// Lets the next kernel in before that call, so it may read only what neither this kernel nor the one before writes.
+// If this comes before the wait, the next kernel may at first read only what neither this one nor the one before writes.
 DEVICE void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900
     ptx::launch_dependents();
 #endif
 }
+
+// The usual order, since blocks that start as older ones leave pile up on a few multiprocessors.
+DEVICE void await_earlier_kernels() { await_earlier_kernels_only(), admit_next_kernel(); }
 
 // Reductions over aligned groups of LANES lanes. The whole warp calls them, and every lane gets its group's result.
 template <int LANES = 32> DEVICE float warp_sum(float value) {

@@ -51,7 +51,7 @@ DEVICE float stream_scale(const TileParameters& p, u32 use, u32 stream) {
 }
 
 // Writes a use's results for `row` and the rows that follow at steps of APART, as far as the matrix goes.
-template <bool GROUPED_, bool ALL_EXIST, int COUNT, int APART = 8>
+template <bool GROUPED_, bool ALL_EXIST, int COUNT, int APART = 1>
 DEVICE void write_outputs(const TileParameters& p, u32 use, u32 row, const float (&sums)[COUNT]) {
     float* to = p.output + (u64)use * p.output_stride + row;
     if (GROUPED_ || p.adds == 0) {

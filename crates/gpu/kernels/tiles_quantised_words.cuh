@@ -79,7 +79,7 @@ DEVICE void write_sums(const Shared& shared, const TileParameters& p, const Sums
     if (!p.is_aligned) {
 #pragma unroll
         for (int i = 0; i < 2 * TILES; i++) {
-            if (token(i) < tokens) write_outputs<GROUPED, WHOLE_BLOCKS, 4, 1>(p, shared.uses[token(i)], row, results(i).at);
+            if (token(i) < tokens) write_outputs<GROUPED, WHOLE_BLOCKS, 4>(p, shared.uses[token(i)], row, results(i).at);
         }
     } else if (!WHOLE_BLOCKS && row >= p.rows) {
         return;

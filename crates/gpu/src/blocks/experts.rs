@@ -151,6 +151,7 @@ impl ExpertBlock {
     pub fn scratch(&self, extent: Extent, decoding: bool) -> Scratch<usize> {
         let (Extent { span, chunk }, uses) = (extent, extent.chunk * self.used);
         let guessed_bytes = self.guessed_bytes.filter(|_| decoding);
+        let [hidden, outputs] = [self.gate_up.outputs(), self.width].map(|values| Rows::bytes(uses, values));
         let own = Scratch {
             next_logits: guessed_bytes.map_or(0, |_| Rows::bytes(span, self.router.outputs())),
             landing: guessed_bytes.map_or(0, Landing::bytes),
@@ -158,8 +159,8 @@ impl ExpertBlock {
             chosen: 4 * span * self.used,
             weights: 4 * span * self.used,
             on_cores: 4 * span * self.used,
-            first: Rows::bytes(uses, self.gate_up.outputs()),
-            second: Rows::bytes(uses, self.width),
+            first: if decoding { hidden } else { hidden.max(outputs) },
+            second: if decoding { outputs } else { 0 },
             shared_hidden: Rows::bytes(chunk, self.shared_width()),
             shared_output: Rows::bytes(chunk, self.width),
             sorted: 4 * uses,
@@ -175,11 +176,12 @@ impl ExpertBlock {
         pass.own(pass.scratch.router, self.router.outputs())
     }
 
-    /// The experts' hidden values and outputs, then the shared expert's.
-    fn buffers(&self, Pass { scratch, .. }: &Pass) -> [Rows; 4] {
+    /// The experts' hidden values and outputs, then the shared expert's. A prompt's second product reads a copy of the
+    /// hidden values, so its outputs take their place.
+    fn buffers(&self, Pass { scratch, decoding, .. }: &Pass) -> [Rows; 4] {
         [
             Rows::new(scratch.first, self.gate_up.outputs()),
-            Rows::new(scratch.second, self.width),
+            Rows::new(if *decoding { scratch.second } else { scratch.first }, self.width),
             Rows::new(scratch.shared_hidden, self.shared_width()),
             Rows::new(scratch.shared_output, self.width),
         ]
