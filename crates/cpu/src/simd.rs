@@ -378,14 +378,14 @@ pub struct Trickle {
 }
 
 impl Trickle {
-    /// For about so many steps, each of which fetches a line at most.
-    pub fn new(bytes: &[u8], steps: usize) -> Self {
-        Self { next: bytes.as_ptr(), step_bytes: bytes.len().div_ceil(steps).min(CACHE_LINE) }
+    /// For about so many steps, each of which fetches at most 16 bytes for each of the `lanes`.
+    pub fn new(bytes: &[u8], steps: usize, lanes: usize) -> Self {
+        Self { next: bytes.as_ptr(), step_bytes: bytes.len().div_ceil(steps).min(16 * lanes) }
     }
 
     #[inline(always)]
-    pub fn step(&mut self) {
-        prefetch(self.next);
+    pub fn step<S: Simd>(&mut self) {
+        prefetch_bytes(self.next, 16 * S::LANES);
         self.next = self.next.wrapping_add(self.step_bytes);
     }
 }

@@ -53,16 +53,16 @@ scratch! {
     chosen,
     /// For the span: each use's weight.
     weights,
-    /// For the span: 0 for a use on the card, or 1 + its place among the cores' outputs.
+    /// For the span: 1 + a use's place among the cores' outputs in a decode step, or else 0.
     on_cores,
-    /// From here on, for a chunk. The result of a block's first product.
+    /// From here on, for a chunk. The result of a block's first product, and in a prompt all of its later ones too.
     first,
-    /// The result of its second stage.
+    /// In decode steps: the result of its second stage, and the shared expert's two.
     second,
-    /// The draft layer's residual beside the trunk's.
-    followed,
     shared_hidden,
     shared_output,
+    /// The draft layer's residual beside the trunk's.
+    followed,
     /// For each stream, its part of a hyper-connection's low-rank values and inject logits.
     low_rank,
     /// The factors of the streams' norms.

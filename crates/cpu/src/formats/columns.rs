@@ -10,9 +10,6 @@ use crate::simd::{Simd, Trickle, hidden, unroll};
 
 pub const MAX_LANES: usize = 16;
 
-/// Those that a `Turner` takes of its `Trickle` for each 16 bytes.
-pub const TURNING_STEPS: usize = 2;
-
 /// A span of `LANES` rows.
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -61,13 +58,13 @@ impl<'a, S: Simd> Turner<'a, S> {
         rows
     }
 
-    /// The four words from byte `at` on.
+    /// The four words from byte `at` on. Takes a step of `ahead`.
     #[inline(always)]
     pub fn words(&mut self, at: usize) -> [S::Ints; 4] {
         let (s, rows) = (self.s, self.rows_at::<16>(at));
         let mut quads = [s.splat_int(0); 4];
         unroll!(ROW in [0, 1, 2, 3] { quads[ROW] = s.quads(#[inline(always)] |quad| rows[4 * quad + ROW]) });
-        (0..TURNING_STEPS).for_each(|_| self.ahead.step());
+        self.ahead.step::<S>();
         s.transpose_quads(quads)
     }
 

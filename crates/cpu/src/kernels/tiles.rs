@@ -10,7 +10,7 @@ use esker_quant::Format;
 use super::activations::safe_run;
 use super::spans::{Scratch, Stage, Staged, stage};
 use super::{Inputs, Product, Span, spans_in};
-use crate::formats::columns::{self, Columns, HasColumns, MAX_LANES, TURNING_STEPS, Turner, with_columns};
+use crate::formats::columns::{self, Columns, HasColumns, MAX_LANES, Turner, with_columns};
 use crate::formats::{BLOCK_VALUES, Decoder, has_book};
 use crate::simd::{Level, Simd, Trickle, dispatch, prefetch_bytes, unroll};
 
@@ -74,13 +74,13 @@ pub unsafe fn multiply(level: Level, format: Tiling, product: Product<'_>, unpac
     let (staged, rest) = rest.split_at_mut(size_of::<[Staged; MAX_LANES]>());
     let sums: &mut [f32] = cast_slice_mut(&mut rest[..4 * height * inputs.len()]);
     let turned_bytes = if format.unpack.is_some() { row_bytes } else { spans * size_of::<Staged>() };
-    let steps = 2 * TURNING_STEPS * turned_bytes / 16 + inputs.len().div_ceil(tile_inputs(lanes)) * weights.cols / 4;
+    let steps = 2 * turned_bytes / 16 + inputs.len().div_ceil(tile_inputs(lanes)) * weights.cols / BLOCK_VALUES;
     let (data, mut scratch) = (weights.bytes_of(first_row..weights.rows), Scratch::new());
     prefetch_bytes(data.as_ptr(), height.min(out.width()) * row_bytes);
     for first in (0..out.width()).step_by(height) {
         let rows = height.min(out.width() - first);
         let next = &data[(first + rows) * row_bytes..out.width().min(first + 2 * height) * row_bytes];
-        let mut ahead = Trickle::new(next, steps);
+        let mut ahead = Trickle::new(next, steps, lanes);
         sums.fill(0.0);
         for span in 0..spans {
             let (at, blocks) = (span * format.span_bytes, (weights.cols / BLOCK_VALUES - 8 * span).min(8));
@@ -210,7 +210,8 @@ unsafe fn add_tile<S: Simd, const RUN: usize, const HALF_SCALES: bool, const INP
     }
     let mut own = *sums;
     for block in 0..blocks.min(8) {
-        add_block::<S, RUN, HALF_SCALES, INPUTS>(s, sides, x, block, &mut own, ahead);
+        add_block::<S, RUN, HALF_SCALES, INPUTS>(s, sides, x, block, &mut own);
+        ahead.step::<S>();
     }
     *sums = own;
 }
@@ -222,14 +223,12 @@ fn add_block<S: Simd, const RUN: usize, const HALF_SCALES: bool, const INPUTS: u
     x: [&Span; INPUTS],
     block: usize,
     sums: &mut [[S::Floats; 2]; INPUTS],
-    ahead: &mut Trickle,
 ) {
     let zero = [[s.splat_int(0); 2]; INPUTS];
     let (mut partials, mut totals) = (zero, zero);
     unroll!(STEP in [0, 1, 2, 3, 4, 5, 6, 7] {
         let (half, column) = (STEP / 4, 4 * block + STEP % 4);
         let codes = [sides[0].codes[block][STEP], sides[1].codes[block][STEP]];
-        ahead.step();
         for input in 0..INPUTS {
             let four = s.splat_int(u32::from_ne_bytes(x[input].codes[half].as_chunks().0[column]));
             unroll!(SIDE in [0, 1] {
@@ -250,8 +249,8 @@ fn add_block<S: Simd, const RUN: usize, const HALF_SCALES: bool, const INPUTS: u
                 let x_sum = s.splat(if HALF_SCALES { x.half_sums[half][block] } else { x.sums[block] });
                 unroll!(SIDE in [0, 1] {
                     let scale = s.mul(sides[SIDE].scales[at][block], x_scale);
-                    let sum = s.fma(sides[SIDE].offsets[at][block], x_sum, sums[input][SIDE]);
-                    sums[input][SIDE] = s.fma(s.convert(totals[input][SIDE]), scale, sum);
+                    let sum = s.fma(s.convert(totals[input][SIDE]), scale, sums[input][SIDE]);
+                    sums[input][SIDE] = s.fma(sides[SIDE].offsets[at][block], x_sum, sum);
                     totals[input][SIDE] = s.splat_int(0);
                 });
             }

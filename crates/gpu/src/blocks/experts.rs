@@ -39,6 +39,9 @@ pub struct Wiring {
     pub slow_reads: Option<SlowReads>,
 }
 
+/// Enough to tell a long span's cold experts from the others. Each costs the card a row of the router.
+const FORESEEN_ROWS: usize = 2048;
+
 struct SharedTiles {
     gate_up: Tiles,
     down: Tiles,
@@ -151,7 +154,9 @@ impl ExpertBlock {
     pub fn scratch(&self, extent: Extent, decoding: bool) -> Scratch<usize> {
         let (Extent { span, chunk }, uses) = (extent, extent.chunk * self.used);
         let guessed_bytes = self.guessed_bytes.filter(|_| decoding);
-        let [hidden, outputs] = [self.gate_up.outputs(), self.width].map(|values| Rows::bytes(uses, values));
+        let sample_bytes = Rows::bytes(chunk, self.router.outputs()) + 12 * uses;
+        let [first, second, shared_hidden, shared_output] =
+            if decoding { self.buffer_bytes(chunk) } else { [self.prompt_layout(chunk)[4].max(sample_bytes), 0, 0, 0] };
         let own = Scratch {
             next_logits: guessed_bytes.map_or(0, |_| Rows::bytes(span, self.router.outputs())),
             landing: guessed_bytes.map_or(0, Landing::bytes),
@@ -159,10 +164,10 @@ impl ExpertBlock {
             chosen: 4 * span * self.used,
             weights: 4 * span * self.used,
             on_cores: 4 * span * self.used,
-            first: if decoding { hidden } else { hidden.max(outputs) },
-            second: if decoding { outputs } else { 0 },
-            shared_hidden: Rows::bytes(chunk, self.shared_width()),
-            shared_output: Rows::bytes(chunk, self.width),
+            first,
+            second,
+            shared_hidden,
+            shared_output,
             sorted: 4 * uses,
             work: (BATCH_BYTES * self.batch_places(uses)).max(size_of::<Job>() * DECODE_ROWS * self.used),
             ..Scratch::default()
@@ -176,15 +181,30 @@ impl ExpertBlock {
         pass.own(pass.scratch.router, self.router.outputs())
     }
 
-    /// The experts' hidden values and outputs, then the shared expert's. A prompt's second product reads a copy of the
-    /// hidden values, so its outputs take their place.
-    fn buffers(&self, Pass { scratch, decoding, .. }: &Pass) -> [Rows; 4] {
-        [
-            Rows::new(scratch.first, self.gate_up.outputs()),
-            Rows::new(if *decoding { scratch.second } else { scratch.first }, self.width),
-            Rows::new(scratch.shared_hidden, self.shared_width()),
-            Rows::new(scratch.shared_output, self.width),
-        ]
+    /// The bytes of each of the `buffers`.
+    fn buffer_bytes(&self, rows: usize) -> [usize; 4] {
+        let [hidden, outputs] =
+            [self.gate_up.outputs(), self.width].map(|values| Rows::bytes(rows * self.used, values));
+        [hidden, outputs, Rows::bytes(rows, self.shared_width()), Rows::bytes(rows, self.width)]
+    }
+
+    /// Where a prompt's buffers start in `first`, and where they end. Its second product reads a copy of the hidden values,
+    /// so the outputs take their place.
+    fn prompt_layout(&self, rows: usize) -> [usize; 5] {
+        let [hidden, outputs, shared_hidden, shared_output] =
+            self.buffer_bytes(rows).map(|bytes| bytes.next_multiple_of(ALIGN));
+        let routed = hidden.max(outputs);
+        [0, 0, routed, routed + shared_hidden, routed + shared_hidden + shared_output]
+    }
+
+    /// The experts' hidden values and outputs, then the shared expert's.
+    fn buffers(&self, &Pass { scratch, rows, decoding, .. }: &Pass) -> [Rows; 4] {
+        let (own, layout) =
+            ([scratch.first, scratch.second, scratch.shared_hidden, scratch.shared_output], self.prompt_layout(rows));
+        let widths = [self.gate_up.outputs(), self.width, self.shared_width(), self.width];
+        std::array::from_fn(|at| {
+            Rows::new(if decoding { own[at] } else { scratch.first + layout[at] as u64 }, widths[at])
+        })
     }
 
     /// This pass's part of a list with a word for each use of the span.
@@ -257,16 +277,33 @@ impl ExpertBlock {
 
     /// Routes a chunk of a prompt.
     pub fn route(&self, queue: &Queue, pass: &Pass) -> Result<()> {
-        let (logits, scratch) = (self.logits(pass), &pass.scratch);
+        let Scratch { chosen, weights, on_cores, .. } = pass.scratch;
         self.reader.read(queue, pass)?;
-        self.router.prepare(queue, scratch, self.reader.input(pass), pass.rows)?;
-        self.router.run(queue, scratch, self.reader.input(pass), pass.rows, None, logits.into())?;
+        let lists = [chosen, weights, on_cores].map(|list| self.own_uses(pass, list));
+        self.pick(queue, pass, self.reader.input(pass), self.logits(pass), lists)
+    }
+
+    /// Routes an even sample of the input of an `earlier` layer, which is much like what this one's will be. Returns where
+    /// the picks lie until that layer's `begin`, and the sample's rows. The span goes in chunks of so many.
+    pub fn foresee(&self, queue: &Queue, earlier: &Self, span: &Pass, chunk: usize) -> Result<(u64, usize)> {
+        let (input, apart) = (earlier.reader.input(span), span.rows.div_ceil(chunk.min(FORESEEN_ROWS)));
+        let sample = Pass { rows: span.rows.div_ceil(apart), ..*span };
+        let (logits, uses) = (Rows::new(span.scratch.first, self.router.outputs()), sample.rows * self.used);
+        let lists = [0, 1, 2].map(|list| logits.skip_rows(sample.rows).skip_values(list * uses).address);
+        self.pick(queue, &sample, Rows { stride: apart * input.stride, ..input }, logits, lists)?;
+        Ok((lists[0], sample.rows))
+    }
+
+    fn pick(&self, queue: &Queue, pass: &Pass, input: Rows, logits: Rows, lists: [u64; 3]) -> Result<()> {
+        self.router.prepare(queue, &pass.scratch, input, pass.rows)?;
+        self.router.run(queue, &pass.scratch, input, pass.rows, None, logits.into())?;
+        let ([chosen, weights, on_cores], logits_stride) = (lists, logits.stride as u32);
         let parameters = RouteParameters {
             logits: logits.address,
-            chosen: self.own_uses(pass, scratch.chosen),
-            weights: self.own_uses(pass, scratch.weights),
-            on_cores: self.own_uses(pass, scratch.on_cores),
-            logits_stride: logits.stride as u32,
+            chosen,
+            weights,
+            on_cores,
+            logits_stride,
             rows: pass.rows as u32,
         };
         queue.launch(self.kernels.route, [pass.rows.div_ceil(4), 1], 128, Start::AfterEarlier, &parameters)

@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use esker_device::{Result, Run};
 use esker_model::{DeltaNet, Mixer, Model};
+use esker_plan::pool::ALIGN;
 
 use super::Reader;
 use crate::catalog::{Catalog, Constant, Hardware, Queue};
@@ -113,14 +114,24 @@ impl MixerBlock {
             (Room::DeltaNet(_), true) => (0, 0),
             (Room::DeltaNet(layer), false) => (DeltaCore::prompt_scratch_bytes(layer, chunk), 0),
         };
+        let (projected, mixed) = (self.projected_bytes(chunk), Rows::bytes(chunk, self.mixed_width) + core_bytes);
         let own = Scratch {
-            first: Rows::bytes(chunk, self.input.outputs()),
-            second: Rows::bytes(chunk, self.mixed_width) + core_bytes,
+            first: if decoding { projected } else { projected + mixed },
+            second: if decoding { mixed } else { 0 },
             attention: kept,
             blocks: extent.span * self.chosen_bytes(),
             ..Scratch::default()
         };
         own.or(self.reader.scratch(extent)).or(self.input.scratch(chunk)).or(self.output.scratch(chunk))
+    }
+
+    fn projected_bytes(&self, rows: usize) -> usize {
+        Rows::bytes(rows, self.input.outputs()).next_multiple_of(ALIGN)
+    }
+
+    /// Where the core's results go, and its scratch in a prompt.
+    fn after_projected(&self, pass: &Pass) -> u64 {
+        if pass.decoding { pass.scratch.second } else { pass.scratch.first + self.projected_bytes(pass.rows) as u64 }
     }
 
     /// `row_table` describes all of the step's rows, and `runs` its sequences. A prompt's passes come in order.
@@ -134,7 +145,7 @@ impl MixerBlock {
         sequences: &Sequences,
     ) -> Result<()> {
         let projected = Rows::new(pass.scratch.first, self.input.outputs());
-        let mixed = Rows::new(pass.scratch.second, self.mixed_width);
+        let mixed = Rows::new(self.after_projected(pass), self.mixed_width);
         let io = |first: usize, count, scratch| MixerIo {
             rows: CardRow::address(row_table, first),
             count,

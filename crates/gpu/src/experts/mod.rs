@@ -8,6 +8,7 @@ mod guesses;
 mod mailbox;
 mod peer;
 mod profile;
+mod staging;
 mod store;
 mod streaming;
 mod tier;

@@ -16,6 +16,7 @@ use esker_plan::share::{MissCosts, Slowness};
 use super::core_rows::CoreRows;
 use super::guesses::Sources;
 use super::mailbox::{MOST_USES, Mailbox};
+use super::staging::Staging;
 use super::streaming::Streaming;
 use super::traffic::Traffic;
 use super::{Cache, Guesses, Peer, Profile, SlotLending, Store, Vacancies, costs, experts_of, shapes};
@@ -49,6 +50,7 @@ pub struct Tier {
     guess_chance: f64,
     /// For how long each attention layer of this step reads pages over the link.
     layer_page_seconds: f64,
+    pub(super) staging: Staging,
     pub(super) streaming: Streaming,
     pub(super) costs: Vec<MissCosts>,
     pub(super) span_costs: Vec<MissCosts>,
@@ -93,6 +95,7 @@ impl Tier {
             mailbox: Mailbox::new(context, model.width)?,
             core_rows: [core_rows(capacity.span)?, core_rows(capacity.span.min(MOST_USES))?],
             vacancies: Vacancies::new(context, shapes.len())?,
+            staging: Staging::new(context, most_experts)?,
             streaming: Streaming::new(context, capacity.span * most_used, most_experts)?,
             lending: None,
             peer: None,

@@ -92,26 +92,26 @@ impl Gpu {
         Ok(Pass { scratch: sizes.at(start), first: 0, rows, decoding: false })
     }
 
-    /// Whether this is a layer of the span that wants experts from the link, and no n-gram rows or pages before them.
+    /// Whether a layer wants no n-gram rows or pages from the link before its experts.
     fn wants_only_experts(&self, layer: usize) -> bool {
-        layer < self.blocks.trunk_layers() && self.cache.missing(layer).next().is_some() && {
-            let Layer { ngram, mixer, .. } = &self.model.layers[self.blocks.range.start + layer];
-            ngram.is_none() && !(matches!(mixer, Mixer::Attention(_)) && self.sequences.stages_pages())
-        }
+        let Layer { ngram, mixer, .. } = &self.model.layers[self.blocks.range.start + layer];
+        ngram.is_none() && !(matches!(mixer, Mixer::Attention(_)) && self.sequences.stages_pages())
     }
 
     fn read_experts(&mut self, step: &Step, layer: usize, span: &Pass) -> Result<()> {
         let (block, wiring) = (expert_block(&self.blocks, layer)?, self.wiring(layer, 0));
         self.last_routing = span.scratch.chosen;
         span.chunks(self.chunk).try_for_each(|pass| block.route(&self.queue, &pass))?;
-        let is_complete = self.cache.missing(layer).next().is_none();
-        let (is_free, patience) = (self.wants_only_experts(layer + 1), self.step_patience(step));
+        let misses = |layer| self.cache.missing(layer).next().is_some();
+        let (is_complete, next_misses) = (!misses(layer), layer + 1 < self.blocks.trunk_layers() && misses(layer + 1));
+        let next = next_misses.then(|| expert_block(&self.blocks, layer + 1)).transpose()?;
+        let (is_free, patience) = (next_misses && self.wants_only_experts(layer + 1), self.step_patience(step));
         match &mut self.tier {
             Some(tier) if !is_complete => tier.stream_layer(
                 &mut self.cache,
                 &mut self.link,
                 &self.queue,
-                block,
+                (block, next),
                 &wiring,
                 span,
                 self.chunk,

@@ -13,6 +13,7 @@ mod rewinding;
 mod screening;
 mod self_test;
 mod sketch;
+mod spans;
 mod streams;
 mod tower;
 
@@ -129,15 +130,6 @@ fn misses_are_right_wherever_they_run() {
     assert_eq!(ran(caching(0, Some(1.0))), [false, true, false]);
     assert_eq!(ran(caching(6, Some(0.5))), [true, true, true]);
     assert_eq!(ran(Options { pinned_bytes: Some(0), ..caching(6, Some(1.0)) }), [true, false, true]);
-}
-
-#[test]
-fn the_cores_outputs_reach_every_chunk_of_a_span() {
-    for model in [Shape::SMALL_HYBRID.build(Formats::PUBLISHED, 1), tiny_flash_next()] {
-        let schedule = Schedule::new(model.vocabulary()).step(&[(0, 70)]);
-        let options = Options { chunk: Some(32), ..caching(6, Some(0.5)) };
-        judge(&rig(86), &Answers::compute(&model, schedule).unwrap(), &options);
-    }
 }
 
 #[test]

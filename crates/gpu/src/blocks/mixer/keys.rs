@@ -34,7 +34,7 @@ impl MixerBlock {
             out: 0,
             chosen: 0,
             ram: Default::default(),
-            scratch: if pass.decoding { pass.scratch.attention } else { pass.scratch.second },
+            scratch: if pass.decoding { pass.scratch.attention } else { self.after_projected(pass) },
         };
         core.store_only(&queue.stream, &io, pass.decoding)?;
         if is_last { sequences.return_staged(&queue.stream, self.body_part()) } else { Ok(()) }

@@ -1,0 +1,182 @@
+//! The two areas through which a prompt's missing experts pass the card, and the guesses that fill them early.
+//!
+//! They take turns. The host waits for each layer's routing, so all earlier work on an area is over before it is filled again.
+
+use esker_device::Result;
+
+use super::{Cache, Tier, experts_of};
+use crate::catalog::Queue;
+use crate::driver::{Context, Event, PinnedBuffer};
+use crate::link::{Link, flush};
+
+/// An expert takes another's slot from the staging area if it is expected to be used this many times more.
+const KEEP_GAIN: f32 = 1.0;
+
+/// In ranking guesses, an expert's past counts so much beside what is foreseen: enough to break ties.
+const PAST_SHARE: f32 = 0.1;
+
+/// The guesses that a window is expected to bring make so many batches. The last few wait until the link asks for them,
+/// as any further ones do.
+const WINDOW_BATCHES: usize = 16;
+const HELD_BATCHES: usize = 4;
+
+pub struct Staging {
+    areas: [u64; 2],
+    area_bytes: usize,
+    /// In the order of their places in the area that is being filled, and in the other.
+    pub staged: Vec<u32>,
+    earlier_staged: Vec<u32>,
+    /// What goes to the link next.
+    pub wanted: Vec<u32>,
+    /// The guesses that have not gone to the link, the likeliest last, and how many it gets at a time.
+    unsent: Vec<u32>,
+    batch: usize,
+    /// By expert of the next layer: the share of the rows that is foreseen to use it. Empty if nothing is.
+    foreseen: Vec<f32>,
+    /// A layer's entries, with the staged experts in them.
+    table: PinnedBuffer,
+}
+
+impl Staging {
+    pub fn new(context: &Context, experts: usize) -> Result<Self> {
+        Ok(Self {
+            areas: [0; 2],
+            area_bytes: 0,
+            staged: Vec::with_capacity(experts),
+            earlier_staged: Vec::with_capacity(experts),
+            wanted: Vec::with_capacity(experts),
+            unsent: Vec::with_capacity(experts),
+            batch: 0,
+            foreseen: Vec::with_capacity(experts),
+            table: PinnedBuffer::new(context, 8 * experts)?,
+        })
+    }
+
+    /// Two areas of `area_bytes` each, from `start` on.
+    pub fn begin_span(&mut self, start: u64, area_bytes: usize) {
+        (self.areas, self.area_bytes) = ([start, start + area_bytes as u64], area_bytes);
+        self.foreseen.clear();
+    }
+
+    /// `picks` is the likely routing of so many `rows` in the next layer, which has so many `experts`.
+    pub fn foresee(&mut self, picks: &[u32], rows: usize, experts: usize) {
+        self.foreseen.clear();
+        self.foreseen.resize(experts, 0.0);
+        picks.iter().for_each(|&expert| self.foreseen[expert as usize] += 1.0 / rows as f32);
+    }
+
+    /// Closes the layer's area, and returns the address of its table.
+    pub fn close(&mut self, cache: &Cache, layer: usize) -> u64 {
+        let entries = &mut self.table.as_mut_slice::<u64>()[..cache.shapes[layer].count];
+        entries.copy_from_slice(cache.entries(layer));
+        for (place, &expert) in self.staged.iter().enumerate() {
+            entries[expert as usize] = self.areas[0] + (place * cache.shapes[layer].bytes_each) as u64;
+        }
+        std::mem::swap(&mut self.staged, &mut self.earlier_staged);
+        self.table.address()
+    }
+}
+
+impl Tier {
+    /// How many of a layer's experts the link brings in `seconds`, if it may take any that it likes and must stage
+    /// this share of them.
+    fn guesses(&self, layer: usize, seconds: f64, unpinned: f64) -> usize {
+        let costs = &self.costs[layer];
+        let each = costs.link.max(unpinned * costs.staging);
+        if costs.may_copy_ahead() { (seconds / each) as usize } else { 0 }
+    }
+
+    /// The most experts that any layer stages for a span of `rows` rows. This sizes the areas, so pinning has no say.
+    pub fn most_staged(&self, rows: usize, layer_seconds: f64) -> usize {
+        let layers = self.model.layers[self.layers.clone()].iter().enumerate();
+        let staged = layers.filter_map(|(index, layer)| {
+            Some(self.guesses(index, layer_seconds, 0.0).saturating_add(rows * experts_of(layer)?.used))
+        });
+        staged.max().unwrap_or(0)
+    }
+
+    /// Opens the layer's area. Lists the guesses that leave room in it for what the layer's `uses` may want besides, and
+    /// sends those that should arrive within `seconds`.
+    pub(super) fn stage_guesses(
+        &mut self,
+        cache: &Cache,
+        link: &mut Link,
+        layer: usize,
+        uses: usize,
+        seconds: f64,
+    ) -> Result<()> {
+        let foreseen = |expert: u32| self.staging.foreseen.get(expert as usize).copied().unwrap_or(0.0);
+        let rank = |expert| foreseen(expert) + PAST_SHARE * self.popularity.chance(layer, expert);
+        self.ranking.clear();
+        let in_ram = cache.missing(layer).filter(|&expert| self.store.holds(layer, expert));
+        self.ranking.extend(in_ram.map(|expert| (rank(expert), expert)));
+        self.ranking.sort_unstable_by(|a, b| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1)));
+        let room = self.staging.area_bytes / cache.shapes[layer].bytes_each;
+        let spare = if room >= cache.missing(layer).count() { room } else { room.saturating_sub(uses) };
+        let expected = self.guesses(layer, seconds, self.store.unpinned_share());
+        let Staging { unsent, batch, staged, areas, foreseen, .. } = &mut self.staging;
+        areas.swap(0, 1);
+        staged.clear();
+        foreseen.clear();
+        unsent.clear();
+        unsent.extend(self.ranking.iter().take(spare).rev().map(|&(_, expert)| expert));
+        *batch = expected / WINDOW_BATCHES;
+        let at_once = expected - HELD_BATCHES * *batch;
+        self.send_guesses(cache, link, layer, at_once)
+    }
+
+    fn send_guesses(&mut self, cache: &Cache, link: &mut Link, layer: usize, count: usize) -> Result<()> {
+        let Staging { wanted, unsent, .. } = &mut self.staging;
+        wanted.clear();
+        wanted.extend(unsent.drain(unsent.len().saturating_sub(count)..));
+        self.stage_wanted(cache, link, layer)?;
+        flush(&link.stream)
+    }
+
+    /// Waits for `routed`, and meanwhile gives the link a batch of guesses whenever it runs out.
+    pub(super) fn guess_until(&mut self, routed: &Event, cache: &Cache, link: &mut Link, layer: usize) -> Result<()> {
+        while self.staging.batch > 0 && !self.staging.unsent.is_empty() && !routed.is_done()? {
+            if link.stream.is_done()? {
+                self.send_guesses(cache, link, layer, self.staging.batch)?;
+            }
+        }
+        routed.synchronize()
+    }
+
+    /// Copies `wanted` to the end of the area.
+    pub(super) fn stage_wanted(&mut self, cache: &Cache, link: &mut Link, layer: usize) -> Result<()> {
+        let (Staging { wanted, staged, areas, area_bytes, .. }, bytes) =
+            (&mut self.staging, cache.shapes[layer].bytes_each);
+        assert!((staged.len() + wanted.len()) * bytes <= *area_bytes, "the area was sized for this span");
+        wanted.sort_unstable();
+        self.store.send(link, &*self.cores, layer, wanted, areas[0] + (staged.len() * bytes) as u64)?;
+        staged.extend(&*wanted);
+        Ok(())
+    }
+
+    /// Moves the closed area's experts that the reply is likely to want into the cache, which costs the link nothing.
+    pub(super) fn keep_hot(&mut self, cache: &mut Cache, queue: &Queue, layer: usize) -> Result<()> {
+        let (Staging { table, earlier_staged: staged, .. }, worth) =
+            (&mut self.staging, |expert| self.popularity.worth(layer, expert));
+        staged.sort_unstable_by(|&a, &b| worth(b).total_cmp(&worth(a)).then(a.cmp(&b)));
+        self.ranking.clear();
+        let held = (0..cache.shapes[layer].count as u32).filter(|&expert| cache.holds(layer, expert));
+        self.ranking.extend(held.map(|expert| (worth(expert), expert)));
+        self.ranking.sort_unstable_by(|a, b| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1)));
+        for &expert in &*staged {
+            if cache.free_slots(layer) == 0 {
+                match self.ranking.pop() {
+                    Some((coldest, victim)) if worth(expert) > coldest + KEEP_GAIN => {
+                        cache.evict(&self.store, layer, victim)
+                    }
+                    _ => break,
+                }
+            }
+            let from = table.as_slice::<u64>()[expert as usize];
+            queue.stream.copy(cache.reserve(layer, expert), from, cache.shapes[layer].bytes_each)?;
+            cache.publish(layer, expert);
+            self.admissions += 1;
+        }
+        Ok(())
+    }
+}
