@@ -14,10 +14,10 @@ const PEER_COPY_SECONDS: f64 = 15e-6;
 
 /// An expert's first use in a prompt against one in a decode step: a few rows cost more each than many do. Fitted to reads
 /// of 128 tokens behind a slow link.
-const FIRST_USE_IN_PROMPT: f64 = 1.25;
+const FIRST_USE_IN_PROMPT: f64 = 1.3;
 
-/// A further use against the probe's products, which include the first. Starts on an H200's Xeon measured 0.75 to 0.9.
-const FURTHER_USE_IN_PROMPT: f64 = 0.8;
+/// A further use in tiles against the probe's, which are dot products. Starts on an H200's Xeon measured about 0.45.
+const FURTHER_USE_IN_PROMPT: f64 = 0.5;
 
 /// Of a prompt's misses, for the load that their uses put on RAM. The true share would make faster cores look worse.
 const USUAL_CORE_SHARE: f64 = 0.4;
@@ -176,6 +176,8 @@ pub struct PromptMisses {
     costs: MissCosts,
     unpinned: f64,
     ram_seconds: f64,
+    /// What a use adds to the cores' time, since the link and they both wait while its row comes back.
+    return_seconds: f64,
     /// For the used experts that only the disk holds. The card waits for all of them.
     pub disk_seconds: f64,
 }
@@ -190,6 +192,9 @@ impl PromptMisses {
         // The input and the output of a use on the cores are both written to RAM and read there.
         let use_bytes = 2.0 * work.use_bytes / work.expert_layers;
         let core_uses = USUAL_CORE_SHARE * (1.0 + USUAL_CORE_SHARE * further_uses);
+        // The share of those uses whose row no other has.
+        let each_row = (core_uses * missing / rows).max(f64::EPSILON);
+        let own_rows = -(-each_row).exp_m1() / each_row;
         Self {
             missing: missing - on_disk,
             disk_seconds: on_disk * used * work.expert_bytes / work.experts / host.disk.min(link),
@@ -197,6 +202,7 @@ impl PromptMisses {
             further_uses,
             costs: miss_costs(work, link.min(host.ram), host),
             unpinned: 1.0 - host.pinned,
+            return_seconds: own_rows * work.use_bytes / work.expert_layers / link,
             ram_seconds: (work.expert_bytes / work.experts + core_uses * use_bytes) / host.ram,
         }
     }
@@ -209,11 +215,12 @@ impl PromptMisses {
         // Pinned experts cross while others are staged.
         let each = link.max(self.unpinned * staging);
         let guesses = if self.costs.may_copy_ahead() { (busy / each).min(self.missing) } else { 0.0 };
-        let left = (self.missing - guesses) * self.used;
+        // The guesses are the most used.
+        let left = (self.missing * self.used - guesses).max(0.0);
         let [mut wait, mut cores] = self.share(left, self.unpinned, overlap * (1.0 - self.unpinned));
         if link_fraction.is_none() && self.unpinned > 0.0 {
             // Or the cores run the unpinned ones, whatever their uses, and the link has only the others.
-            let unpinned = left * self.unpinned * self.core_seconds().iter().sum::<f64>();
+            let unpinned = left * self.unpinned * self.core_seconds(left).iter().sum::<f64>();
             let [other_wait, other_cores] = self.share(left, 0.0, 0.0).map(|seconds| seconds.max(unpinned));
             (wait, cores) = (wait.min(other_wait), cores.min(other_cores));
         }
@@ -221,17 +228,19 @@ impl PromptMisses {
         [wait + UNHIDDEN_SHARE * guesses * each, host]
     }
 
-    /// For the cores to run the mean expert: its first use, and all its further ones.
-    fn core_seconds(&self) -> [f64; 2] {
+    /// For the cores to run the mean of the least used experts, so many of which are `left`: its first use, and all its
+    /// further ones.
+    fn core_seconds(&self, left: f64) -> [f64; 2] {
+        let further_uses = self.further_uses * left / (self.missing * self.used).max(f64::EPSILON);
         [
-            FIRST_USE_IN_PROMPT * self.costs.core_first_use,
-            self.further_uses * FURTHER_USE_IN_PROMPT * self.costs.core_further_use,
+            FIRST_USE_IN_PROMPT * self.costs.core_first_use + self.return_seconds,
+            further_uses * (FURTHER_USE_IN_PROMPT * self.costs.core_further_use + self.return_seconds),
         ]
     }
 
     /// The wait for so many experts that are `left`, of which this share must be staged, and the cores' time.
     fn share(&self, left: f64, unpinned: f64, overlap: f64) -> [f64; 2] {
-        let ([first, further], staging) = (self.core_seconds(), unpinned * self.costs.staging);
+        let ([first, further], staging) = (self.core_seconds(left), unpinned * self.costs.staging);
         let link = self.costs.link.max(staging);
         // The cores take the least used share x of those, which has x + further_uses x² uses for each expert left.
         let root = |a: f64, b: f64, c: f64| 2.0 * c / (b + (b * b + 4.0 * a * c).sqrt());
