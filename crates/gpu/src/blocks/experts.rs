@@ -389,3 +389,6 @@ impl ExpertBlock {
         queue.launch(self.kernels.combine, [pass.rows, self.width.div_ceil(512)], 128, pass.start(), &parameters)
     }
 }
+
+#[cfg(all(test, target_os = "linux", target_arch = "x86_64"))]
+mod tests;

@@ -12,6 +12,9 @@ use super::{Store, experts_of};
 use crate::blocks::CoreShare;
 use crate::driver::{Context, PinnedBuffer};
 
+/// Bounds the pinned RAM, at about 100 MiB.
+pub const MOST_SPAN_ROWS: usize = 8192;
+
 const UNLISTED: u32 = u32::MAX;
 
 /// The most sums that one task looks after.
@@ -39,22 +42,22 @@ pub struct CoreRows {
 }
 
 impl CoreRows {
-    pub fn new(context: &Context, layers: &[Layer], width: usize, span: usize) -> Result<Self> {
+    pub fn new(context: &Context, layers: &[Layer], width: usize, most_rows: usize) -> Result<Self> {
         let most = |of: fn(&Experts) -> usize| layers.iter().filter_map(experts_of).map(of).max().unwrap_or(1);
-        let (uses, value_bytes) = (span * most(|it| it.used), most(|it| if has_floats(it) { 4 } else { 1 }));
+        let (uses, value_bytes) = (most_rows * most(|it| it.used), most(|it| if has_floats(it) { 4 } else { 1 }));
         Ok(Self {
             width,
             uses: PinnedBuffer::new(context, 4 * uses)?,
             weights: PinnedBuffer::new(context, 4 * uses)?,
             places: Vec::with_capacity(uses),
-            rows: PinnedBuffer::new(context, 4 * span)?,
-            values: PinnedBuffer::new(context, value_bytes * span * width)?,
-            scales: PinnedBuffer::new(context, 4 * span * width.div_ceil(ROUNDED_BLOCK))?,
-            sums: PinnedBuffer::new(context, 4 * span * width)?,
+            rows: PinnedBuffer::new(context, 4 * most_rows)?,
+            values: PinnedBuffer::new(context, value_bytes * most_rows * width)?,
+            scales: PinnedBuffer::new(context, 4 * most_rows * width.div_ceil(ROUNDED_BLOCK))?,
+            sums: PinnedBuffer::new(context, 4 * most_rows * width)?,
             row_count: 0,
             form: RowForm::Floats,
             cursors: Vec::with_capacity(most(Experts::count)),
-            listed: Vec::with_capacity(span),
+            listed: Vec::with_capacity(most_rows),
             order: Vec::with_capacity(MOST_USES),
         })
     }
@@ -142,6 +145,15 @@ impl CoreRows {
     }
 }
 
+/// How many of `misses`, from the first on, are sure to need at most `MOST_SPAN_ROWS` of a span's `rows`.
+pub fn with_room(misses: &[Miss], rows: usize) -> usize {
+    let ends = misses.iter().scan(0, |end, miss| {
+        *end += miss.uses as usize;
+        Some(*end)
+    });
+    ends.take_while(|&uses| uses.min(rows) <= MOST_SPAN_ROWS).count()
+}
+
 fn has_floats(layer: &Experts) -> bool {
     layer.gate.format.is_float() || layer.up.format.is_float()
 }
@@ -173,4 +185,15 @@ fn add_up(
             }
         }
     });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_span_with_more_rows_than_there_is_room_for_limits_the_uses() {
+        let misses = [3000, 5192, 1, 4000].map(|uses| Miss { expert: 0, uses, pinned: true });
+        assert_eq!([8192, 8193].map(|rows| with_room(&misses, rows)), [4, 2]);
+    }
 }

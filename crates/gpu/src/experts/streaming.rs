@@ -14,6 +14,7 @@ use esker_model::Mixer;
 use esker_plan::cache::LAST_ROWS;
 use esker_plan::share::{LinkPace, Miss, MissCosts};
 
+use super::core_rows::with_room;
 use super::mailbox::MOST_USES;
 use super::staging::Staging;
 use super::{Cache, IN_RAM, Tier, experts_of};
@@ -232,6 +233,7 @@ impl Tier {
         let costs = self.span_costs[layer];
         let lately = MissCosts { link: link_pace.factor() * costs.link, ..costs.with(self.prompt_slowness) };
         let on_cores = lately.share_prompt(misses, if overlap > 0.0 { overlap + *tail_seconds } else { 0.0 });
+        let on_cores = with_room(&misses[..on_cores], rows);
         wanted.extend(misses[on_cores..].iter().map(|miss| miss.expert));
         let row_seconds = lately.link * (4 * self.model.width) as f64 / cache.shapes[layer].bytes_each as f64;
         let (tail, seconds) = lately.tail(&misses[..on_cores], row_seconds, [rows, MOST_USES]);

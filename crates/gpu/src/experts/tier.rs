@@ -13,7 +13,7 @@ use esker_plan::guesses::{DISTANCE, crowded};
 use esker_plan::keys::KeyCosts;
 use esker_plan::share::{MissCosts, Slowness};
 
-use super::core_rows::CoreRows;
+use super::core_rows::{CoreRows, MOST_SPAN_ROWS};
 use super::guesses::Sources;
 use super::mailbox::{MOST_USES, Mailbox};
 use super::staging::Staging;
@@ -90,10 +90,11 @@ impl Tier {
         let shapes = shapes(&model.layers[capacity.layers.clone()]);
         let most_used = model.layers.iter().filter_map(experts_of).map(|experts| experts.used).max().unwrap_or(0);
         let most_experts = shapes.iter().map(|shape| shape.count).max().unwrap_or(0);
-        let core_rows = |rows| CoreRows::new(context, &model.layers[capacity.layers.clone()], model.width, rows);
+        let core_rows =
+            |rows| CoreRows::new(context, &model.layers[capacity.layers.clone()], model.width, capacity.span.min(rows));
         Ok(Self {
             mailbox: Mailbox::new(context, model.width)?,
-            core_rows: [core_rows(capacity.span)?, core_rows(capacity.span.min(MOST_USES))?],
+            core_rows: [core_rows(MOST_SPAN_ROWS)?, core_rows(MOST_USES)?],
             vacancies: Vacancies::new(context, shapes.len())?,
             staging: Staging::new(context, most_experts)?,
             streaming: Streaming::new(context, capacity.span * most_used, most_experts)?,

@@ -63,16 +63,16 @@ fn on_cores(model: &Model, rows: usize, bounds_pairs: bool) -> Vec<(usize, Optio
 
 #[test]
 fn the_cores_take_any_number_of_uses_in_rounds() {
-    let shape = Shape { layers: 1, ..Shape::SMALL_MOE };
+    let shape = Shape::SMALL_MOE;
     let (rows, used) = (600, shape.experts.as_ref().unwrap().used);
     let calls = on_cores(&shape.build(Formats::PUBLISHED, 1), rows, true);
-    assert_eq!(calls.iter().map(|call| call.0).sum::<usize>() % (rows * used), 0);
+    assert_eq!(calls.iter().map(|call| call.0).sum::<usize>(), rows * used);
     assert!(calls.len() > 2 && calls.iter().all(|call| call.0 <= 512), "{calls:?}");
 }
 
 #[test]
 fn rows_reach_the_cores_in_the_form_that_their_products_take() {
-    let shape = Shape { layers: 1, ..Shape::SMALL_MOE };
+    let shape = Shape::SMALL_MOE;
     let largest_pair =
         |formats, bounds_pairs| on_cores(&shape.build(formats, 1), 20, bounds_pairs).iter().map(|call| call.1).max();
     assert!(matches!(largest_pair(Formats::PUBLISHED, true), Some(Some(126..=128))));
