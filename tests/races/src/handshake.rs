@@ -127,13 +127,19 @@ mod esker_device {
         pub uses: super::Range<usize>,
     }
 
+    pub const DECODE_ROWS: usize = 16;
+
+    pub enum Rows<'a> {
+        Floats(&'a [f32]),
+    }
+
     pub struct Misses<'a> {
         pub layer: &'a f32,
         #[allow(dead_code)]
         pub weights: (),
         pub jobs: &'a [ExpertJob],
         pub inputs: &'a [u32],
-        pub x: &'a [f32],
+        pub x: Rows<'a>,
     }
 
     pub trait Cores {
@@ -169,8 +175,9 @@ impl Store {
 /// An output is the sum of the layer's number, the expert's and the input.
 impl Cores for Store {
     fn run_experts(&self, misses: &Misses, out: &mut [f32]) {
+        let esker_device::Rows::Floats(x) = misses.x;
         for (job, place) in misses.jobs.iter().flat_map(|job| job.uses.clone().map(move |place| (job, place))) {
-            out[place] = misses.layer + job.offset as f32 + misses.x[misses.inputs[place] as usize];
+            out[place] = misses.layer + job.offset as f32 + x[misses.inputs[place] as usize];
         }
     }
 }
@@ -221,7 +228,7 @@ fn step(mailbox: &mut Mailbox, inbox: &mut Inbox, tickets: Range<u32>) {
 }
 
 fn host() -> (Mailbox, Inbox) {
-    (Mailbox::new(&Context, 1, 1).unwrap(), Inbox::new(&Context).unwrap())
+    (Mailbox::new(&Context, 1).unwrap(), Inbox::new(&Context).unwrap())
 }
 
 #[test]
