@@ -201,7 +201,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         let [one, two, four] = [one, two, four].map(|seconds| seconds * 1e6);
         print!("| {name} | {speed:.1} | {share:.0}% | {one:.0}, {two:.0}, {four:.0} ");
         println!("| {:.2}, {:.2} | {products:.0} |", two_rows / eight, four_rows / eight);
-        if let Some(peak) = product_speed(&workers).filter(|_| layer.gate.format != layer.down.format) {
+        if layer.gate.format != layer.down.format
+            && let Some(peak) = product_speed(&workers)
+        {
             let (read, one_use) =
                 (expert.len() as f64 / ceiling, (3 * layer.gate.rows * layer.gate.cols) as f64 / peak);
             let cells = SPAN_USES.map(|uses| {

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use esker_device::{Cores, Error, Misses, PageBlocks, ROUNDED_BLOCK, Result, Rows};
+use esker_device::{Cores, Error, Misses, PageBlocks, ROUNDED_BLOCK, Result, RowForm, Rows};
 use esker_model::Experts;
 use esker_os::Topology;
 
@@ -133,7 +133,7 @@ impl Cores for Workers {
         let floats = match x {
             Rows::Floats(values) => Grid::read_only(values, width).rows(0..rows),
             Rows::Rounded { .. } => {
-                assert!(!layer.gate.format.is_float() && !layer.up.format.is_float(), "float weights take floats");
+                assert!(RowForm::of(layer, true) != RowForm::Floats, "float weights take floats");
                 Grid::repeating(grown(unread_floats, 1, width), rows)
             }
         };

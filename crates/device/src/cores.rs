@@ -36,6 +36,15 @@ pub enum RowForm {
 }
 
 impl RowForm {
+    /// The narrowest that a layer's products take.
+    pub fn of(layer: &Experts, bounds_pairs: bool) -> Self {
+        if layer.gate.format.is_float() || layer.up.format.is_float() {
+            Self::Floats
+        } else {
+            Self::Rounded { bounds_pairs }
+        }
+    }
+
     pub fn row_bytes(self, width: usize) -> usize {
         if self == Self::Floats { 4 * width } else { width + 4 * width / ROUNDED_BLOCK }
     }

@@ -116,10 +116,13 @@ impl MissCosts {
         shares.into_iter().min_by(|a, b| seconds(a).total_cmp(&seconds(b))).unwrap_or(0)
     }
 
+    fn run_seconds(&self, miss: &Miss) -> f64 {
+        self.core_first_use + f64::from(miss.uses - 1) * self.core_further_use
+    }
+
     /// What an expert adds to the cores' time if they run it rather than send it.
     fn burden(&self, miss: &Miss) -> f64 {
-        let staging = if miss.pinned { 0.0 } else { self.staging };
-        self.core_first_use + f64::from(miss.uses - 1) * self.core_further_use - staging
+        self.run_seconds(miss) - if miss.pinned { 0.0 } else { self.staging }
     }
 
     /// Moves the experts that the cores should run to the front of `misses`, and returns their number. The cores
@@ -150,7 +153,7 @@ impl MissCosts {
         let fetch = |uses: usize| 2.0 * row_seconds * uses.min(rows) as f64;
         let (all, mut uses, mut seconds) = (misses.iter().map(|miss| miss.uses as usize).sum::<usize>(), 0, 0.0);
         for (count, miss) in misses.iter().enumerate() {
-            let own = self.core_first_use + f64::from(miss.uses - 1) * self.core_further_use;
+            let own = self.run_seconds(miss);
             uses += miss.uses as usize;
             if uses > most_uses || own < fetch(miss.uses as usize) || seconds + own > fetch(all - uses) {
                 return (count, seconds);

@@ -44,7 +44,8 @@ pub struct CoreRows {
 impl CoreRows {
     pub fn new(context: &Context, layers: &[Layer], width: usize, most_rows: usize) -> Result<Self> {
         let most = |of: fn(&Experts) -> usize| layers.iter().filter_map(experts_of).map(of).max().unwrap_or(1);
-        let (uses, value_bytes) = (most_rows * most(|it| it.used), most(|it| if has_floats(it) { 4 } else { 1 }));
+        let (uses, value_bytes) =
+            (most_rows * most(|it| it.used), most(|it| if RowForm::of(it, true) == RowForm::Floats { 4 } else { 1 }));
         Ok(Self {
             width,
             uses: PinnedBuffer::new(context, 4 * uses)?,
@@ -94,8 +95,7 @@ impl CoreRows {
             }
             *own = listed[row as usize];
         }
-        self.form =
-            if has_floats(layer) { RowForm::Floats } else { RowForm::Rounded { bounds_pairs: cores.bounds_pairs() } };
+        self.form = RowForm::of(layer, cores.bounds_pairs());
         Some(CoreShare {
             use_count: places.len(),
             row_count: self.row_count,
@@ -152,10 +152,6 @@ pub fn with_room(misses: &[Miss], rows: usize) -> usize {
         Some(*end)
     });
     ends.take_while(|&uses| uses.min(rows) <= MOST_SPAN_ROWS).count()
-}
-
-fn has_floats(layer: &Experts) -> bool {
-    layer.gate.format.is_float() || layer.up.format.is_float()
 }
 
 /// Adds weighted `outputs` to `sums`. `order` has each one's row and place, sorted. Rows from `begun` on hold anything.

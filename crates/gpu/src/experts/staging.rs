@@ -6,7 +6,7 @@ use esker_device::Result;
 
 use super::{Cache, Tier, experts_of};
 use crate::catalog::Queue;
-use crate::driver::{Context, Event, PinnedBuffer};
+use crate::driver::{Context, PinnedBuffer};
 use crate::link::{Link, flush};
 
 /// An expert takes another's slot from the staging area if it is expected to be used this many times more.
@@ -63,6 +63,10 @@ impl Staging {
         self.foreseen.clear();
         self.foreseen.resize(experts, 0.0);
         picks.iter().for_each(|&expert| self.foreseen[expert as usize] += 1.0 / rows as f32);
+    }
+
+    pub fn can_top_up(&self) -> bool {
+        self.batch > 0 && !self.unsent.is_empty()
     }
 
     /// Closes the layer's area, and returns the address of its table.
@@ -133,14 +137,9 @@ impl Tier {
         flush(&link.stream)
     }
 
-    /// Waits for `routed`, and meanwhile gives the link a batch of guesses whenever it runs out.
-    pub(super) fn guess_until(&mut self, routed: &Event, cache: &Cache, link: &mut Link, layer: usize) -> Result<()> {
-        while self.staging.batch > 0 && !self.staging.unsent.is_empty() && !routed.is_done()? {
-            if link.stream.is_done()? {
-                self.send_guesses(cache, link, layer, self.staging.batch)?;
-            }
-        }
-        routed.synchronize()
+    /// Gives the link a batch of guesses if it has run out.
+    pub(super) fn top_up(&mut self, cache: &Cache, link: &mut Link, layer: usize) -> Result<()> {
+        if link.stream.is_done()? { self.send_guesses(cache, link, layer, self.staging.batch) } else { Ok(()) }
     }
 
     /// Copies `wanted` to the end of the area.

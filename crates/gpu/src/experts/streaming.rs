@@ -6,7 +6,6 @@
 //! Where it can, the link is given the next layer's guesses before the cores start. Then it does not wait for them, and
 //! they can go on while the card multiplies.
 
-use std::sync::Arc;
 use std::time::Instant;
 
 use esker_device::Result;
@@ -38,7 +37,7 @@ pub struct Streaming {
     pub(super) guessed_ahead: Option<usize>,
     /// When the link became free for a layer's guesses, and when that layer's routing was known.
     freed: Event,
-    routed: Arc<Event>,
+    routed: Event,
     /// The time between them, with the host's for sharing out, in this span's last layers with attention and with a
     /// delta net. At first an estimate.
     window_seconds: [f64; 2],
@@ -63,7 +62,7 @@ impl Streaming {
             misses: Vec::with_capacity(experts),
             guessed_ahead: None,
             freed: Event::timed(context)?,
-            routed: Event::timed(context)?.into(),
+            routed: Event::timed(context)?,
             window_seconds: [0.0; 2],
             products: [Event::timed(context)?, Event::timed(context)?],
             has_products: false,
@@ -117,6 +116,7 @@ impl Tier {
         goes_on: &dyn Fn(),
     ) -> Result<()> {
         let (layer, uses) = (wiring.layer, span.rows * block.used);
+        let next = next.filter(|_| self.costs[layer].may_copy_ahead());
         let foreseen = next.map(|next| next.foresee(queue, block, span, chunk)).transpose()?;
         if let Some((next, (picks, rows))) = next.zip(foreseen) {
             // SAFETY: as below.
@@ -131,7 +131,10 @@ impl Tier {
         if self.streaming.guessed_ahead.take() != Some(layer) {
             self.open_window(cache, link, layer, uses)?;
         }
-        self.guess_until(&self.streaming.routed.clone(), cache, link, layer)?;
+        while self.staging.can_top_up() && !self.streaming.routed.is_done()? {
+            self.top_up(cache, link, layer)?;
+        }
+        self.streaming.routed.synchronize()?;
         let (kind, woken) = (self.kind(layer), Instant::now());
         if let Some((next, (_, rows))) = next.zip(foreseen) {
             let picks = &self.streaming.picks.as_slice()[..rows * next.used];
