@@ -124,7 +124,7 @@ same! {
     hipMemcpyDtoHAsync = memory::cuMemcpyDtoHAsync_v2;
     hipMemcpyDtoDAsync = memory::cuMemcpyDtoDAsync_v2;
     hipMemsetD8Async = memory::cuMemsetD8Async;
-    hipStreamCreateWithFlags = stream::cuStreamCreate;
+    hipStreamCreateWithPriority = stream::cuStreamCreateWithPriority;
     hipStreamDestroy = stream::cuStreamDestroy_v2;
     hipStreamSynchronize = stream::cuStreamSynchronize;
     hipStreamQuery = stream::cuStreamQuery;

@@ -129,7 +129,7 @@ impl Event {
 }
 
 exports! {
-    fn cuStreamCreate(stream: *mut Box<Stream>, _flags: u32) {
+    fn cuStreamCreateWithPriority(stream: *mut Box<Stream>, _flags: u32, _priority: i32) {
         let card = healthy()?;
         stream.write(Box::new(Stream { card, queue: Queue::start(card), branch: Mutex::default() }))
     }

@@ -71,21 +71,37 @@ struct AddParameters {
     const float* sums;
     u32 width, streams;
     float scale;
-    u32 padding;
+    u32 row_count;
 };
 
-// Adds the cores' weighted sums to the residual.
-extern "C" __global__ void __launch_bounds__(128) add_rows(const AddParameters p) {
-    const u32 col = 4 * (blockIdx.y * 128 + threadIdx.x);
-    if (col >= p.width) return;
-    const Floats4 sum = *(const Floats4*)(p.sums + (u64)blockIdx.x * p.width + col);
-    const u64 row = p.rows[blockIdx.x];
-    for (u32 stream = 0; stream < p.streams; stream++) {
-        const float scale = p.streams > 1 ? p.scale * p.stream_weights[row * MOST_STREAMS + stream] : p.scale;
-        Floats4* to = (Floats4*)(p.residual + (row * p.streams + stream) * p.width + col);
-        Floats4 values = *to;
+constexpr u32 ADD_THREADS = 256, IN_FLIGHT = 4;
+
+// Adds the cores' weighted sums to the residual. A few blocks do it all, beside other kernels.
+extern "C" __global__ void __launch_bounds__(ADD_THREADS) add_rows(const AddParameters p) {
+    const u32 fours = p.width / 4, all = p.row_count * fours, apart = gridDim.x * ADD_THREADS;
+    for (u32 first = blockIdx.x * ADD_THREADS + threadIdx.x; first < all; first += IN_FLIGHT * apart) {
+        Floats4 sums[IN_FLIGHT];
+        u64 rows[IN_FLIGHT];
+        u32 cols[IN_FLIGHT];
 #pragma unroll
-        for (int i = 0; i < 4; i++) values.at[i] = fmaf(scale, sum.at[i], values.at[i]);
-        *to = values;
+        for (u32 i = 0; i < IN_FLIGHT; i++) {
+            const u32 at = first + i * apart < all ? first + i * apart : first;
+            sums[i] = ((const Floats4*)p.sums)[at], rows[i] = __ldg(p.rows + at / fours), cols[i] = at % fours;
+        }
+        for (u32 stream = 0; stream < p.streams; stream++) {
+            auto place = [&](u32 i) { return (Floats4*)p.residual + (rows[i] * p.streams + stream) * fours + cols[i]; };
+            Floats4 values[IN_FLIGHT];
+            float scales[IN_FLIGHT];
+#pragma unroll
+            for (u32 i = 0; i < IN_FLIGHT; i++) {
+                values[i] = *place(i), scales[i] = p.streams > 1 ? p.scale * p.stream_weights[rows[i] * MOST_STREAMS + stream] : p.scale;
+            }
+#pragma unroll
+            for (u32 i = 0; i < IN_FLIGHT; i++) {
+#pragma unroll
+                for (int j = 0; j < 4; j++) values[i].at[j] = fmaf(scales[i], sums[i].at[j], values[i].at[j]);
+                if (first + i * apart < all) *place(i) = values[i];
+            }
+        }
     }
 }

@@ -290,10 +290,23 @@ impl Queue {
         start: Start,
         parameters: &P,
     ) -> Result<()> {
+        self.launch_in(&self.stream, id, grid, block, start, parameters)
+    }
+
+    /// `launch`, in any of the card's streams.
+    pub fn launch_in<P: Pod>(
+        &self,
+        stream: &Stream,
+        id: KernelId,
+        grid: [usize; 2],
+        block: u32,
+        start: Start,
+        parameters: &P,
+    ) -> Result<()> {
         let (kernel, shared_bytes) = &self.kernels[id.0];
         let grid = [grid[0] as u32, grid[1] as u32, 1];
         let launch = Launch { grid, block, shared_bytes: *shared_bytes, dependent: start == Start::Early };
-        self.stream.launch(kernel, launch, parameters)
+        stream.launch(kernel, launch, parameters)
     }
 
     /// A constant's address, or null.

@@ -5,7 +5,7 @@ use esker_device::Result;
 
 use crate::catalog::{Catalog, KernelId, Queue, Start};
 use crate::compiler::KernelSpec;
-use crate::driver::Ballast;
+use crate::driver::{Ballast, Stream};
 
 /// Enough to keep the fastest link full.
 const MOST_BLOCKS: usize = 64;
@@ -48,18 +48,18 @@ impl SlowReads {
 
     /// Follows the products that have worked through the list at `jobs`.
     pub fn follow(&self, queue: &Queue, jobs: u64, places: usize) -> Result<()> {
-        self.launch(queue, BallastParameters { jobs, places: places as u32, ..self.parameters })
+        self.launch(queue, &queue.stream, BallastParameters { jobs, places: places as u32, ..self.parameters })
     }
 
     /// Follows a kernel that has read so many bytes.
-    pub fn follow_bytes(&self, queue: &Queue, bytes: usize) -> Result<()> {
+    pub fn follow_bytes(&self, queue: &Queue, stream: &Stream, bytes: usize) -> Result<()> {
         let words_each = queue.stream.context().ballast().map_or(0, |ballast| words_after(ballast, bytes));
-        self.launch(queue, BallastParameters { words_each, ..self.parameters })
+        self.launch(queue, stream, BallastParameters { words_each, ..self.parameters })
     }
 
-    fn launch(&self, queue: &Queue, parameters: BallastParameters) -> Result<()> {
+    fn launch(&self, queue: &Queue, stream: &Stream, parameters: BallastParameters) -> Result<()> {
         let blocks = MOST_BLOCKS.min(queue.stream.context().sms() as usize);
-        queue.launch(self.kernel, [blocks, 1], 256, Start::Early, &parameters)
+        queue.launch_in(stream, self.kernel, [blocks, 1], 256, Start::Early, &parameters)
     }
 }
 
@@ -69,7 +69,7 @@ mod tests {
 
     use super::*;
     use crate::catalog::Hardware;
-    use crate::driver::{DeviceBuffer, Stream};
+    use crate::driver::DeviceBuffer;
     use crate::stand_in;
 
     #[test]

@@ -9,6 +9,7 @@ pub mod guesses;
 pub mod keys;
 mod neighbours;
 mod offers;
+pub mod parts;
 mod peering;
 mod plan;
 mod planner;

@@ -26,6 +26,8 @@ pub struct MissCosts {
 pub struct Miss {
     pub expert: u32,
     pub uses: u32,
+    /// Of those, by the rows after a `parts::Cut`.
+    pub late_uses: u32,
     pub pinned: bool,
 }
 
@@ -116,13 +118,13 @@ impl MissCosts {
         shares.into_iter().min_by(|a, b| seconds(a).total_cmp(&seconds(b))).unwrap_or(0)
     }
 
-    fn run_seconds(&self, miss: &Miss) -> f64 {
-        self.core_first_use + f64::from(miss.uses - 1) * self.core_further_use
+    pub(crate) fn run_seconds(&self, uses: u32) -> f64 {
+        uses.checked_sub(1).map_or(0.0, |further| self.core_first_use + f64::from(further) * self.core_further_use)
     }
 
     /// What an expert adds to the cores' time if they run it rather than send it.
     fn burden(&self, miss: &Miss) -> f64 {
-        self.run_seconds(miss) - if miss.pinned { 0.0 } else { self.staging }
+        self.run_seconds(miss.uses) - if miss.pinned { 0.0 } else { self.staging }
     }
 
     /// Moves the experts that the cores should run to the front of `misses`, and returns their number. The cores
@@ -145,23 +147,6 @@ impl MissCosts {
         }
         misses.len()
     }
-
-    /// The cores run the first few of their `misses` last, while the card fetches what they have made of the others. Returns
-    /// how many, and their time. A row takes the link `row_seconds` when it carries nothing else.
-    pub fn tail(&self, misses: &[Miss], row_seconds: f64, [rows, most_uses]: [usize; 2]) -> (usize, f64) {
-        // Copies go on meanwhile, and take half of the link.
-        let fetch = |uses: usize| 2.0 * row_seconds * uses.min(rows) as f64;
-        let (all, mut uses, mut seconds) = (misses.iter().map(|miss| miss.uses as usize).sum::<usize>(), 0, 0.0);
-        for (count, miss) in misses.iter().enumerate() {
-            let own = self.run_seconds(miss);
-            uses += miss.uses as usize;
-            if uses > most_uses || own < fetch(miss.uses as usize) || seconds + own > fetch(all - uses) {
-                return (count, seconds);
-            }
-            seconds += own;
-        }
-        (0, 0.0)
-    }
 }
 
 #[cfg(test)]
@@ -179,7 +164,7 @@ mod tests {
     };
 
     fn misses(uses: &[u32], pinned: bool) -> Vec<Miss> {
-        uses.iter().zip(0..).map(|(&uses, expert)| Miss { expert, uses, pinned }).collect()
+        uses.iter().zip(0..).map(|(&uses, expert)| Miss { expert, uses, late_uses: 0, pinned }).collect()
     }
 
     #[test]
@@ -234,17 +219,6 @@ mod tests {
         let fast_link = MissCosts { link: 1.0, ..COSTS };
         assert_eq!(fast_link.share_prompt(&mut misses(&[1, 2, 3, 9], false), 0.0), 3);
         assert_eq!(fast_link.share_prompt(&mut misses(&[1, 2, 3, 9], true), 0.0), 0);
-    }
-
-    #[test]
-    fn the_tail_lasts_while_the_other_rows_come_back_and_has_few_rows_itself() {
-        let list = misses(&[1, 1, 2, 20, 30, 40], true);
-        assert_eq!(COSTS.tail(&list, 0.5, [1000; 2]), (2, 80.0));
-        assert_eq!(COSTS.tail(&list, 0.5, [50, 1000]), (1, 40.0));
-        assert_eq!(COSTS.tail(&list, 4.0, [1000; 2]), (4, 360.0));
-        assert_eq!(COSTS.tail(&list, 4.0, [1000, 10]), (3, 130.0));
-        assert_eq!(COSTS.tail(&list, 10.0, [1000; 2]), (3, 130.0));
-        assert_eq!(COSTS.tail(&list[..1], 10.0, [1000; 2]), (0, 0.0));
     }
 
     #[test]

@@ -6,7 +6,14 @@ use esker_device::{Result, RowForm};
 use super::Reader;
 use crate::catalog::{Catalog, KernelId, Queue, Start};
 use crate::compiler::KernelSpec;
+use crate::driver::Stream;
 use crate::scratch::Pass;
+
+/// As in `core_rows.cu`.
+const ADD_THREADS: u32 = 256;
+
+/// Enough to keep the fastest link full. Each takes the place of a product's block for as long as it waits.
+const ADD_BLOCKS: usize = 16;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -37,7 +44,7 @@ struct AddParameters {
     width: u32,
     streams: u32,
     scale: f32,
-    padding: u32,
+    row_count: u32,
 }
 
 /// The cores' share of one layer of a span, as the card sees it in RAM.
@@ -69,7 +76,13 @@ impl RowKernels {
         Self { send, add }
     }
 
-    pub fn send(&self, queue: &Queue, reader: &Reader, span: &Pass, share: &CoreShare) -> Result<()> {
+    pub fn send(
+        &self,
+        (queue, stream): (&Queue, &Stream),
+        reader: &Reader,
+        span: &Pass,
+        share: &CoreShare,
+    ) -> Result<()> {
         let parameters = SendParameters {
             input: reader.input(span).address,
             gains: queue.address(reader.source.gains()),
@@ -86,11 +99,17 @@ impl RowKernels {
             epsilon: reader.source.epsilon(),
             padding: 0,
         };
-        queue.launch(self.send, [share.row_count.div_ceil(4), 1], 128, Start::AfterEarlier, &parameters)?;
-        queue.stream.add_ballast_out(share.row_count * share.form.row_bytes(share.width))
+        queue.launch_in(stream, self.send, [share.row_count.div_ceil(4), 1], 128, Start::AfterEarlier, &parameters)?;
+        stream.add_ballast_out(share.row_count * share.form.row_bytes(share.width))
     }
 
-    pub fn add(&self, queue: &Queue, reader: &Reader, span: &Pass, share: &CoreShare) -> Result<()> {
+    pub fn add(
+        &self,
+        (queue, stream): (&Queue, &Stream),
+        reader: &Reader,
+        span: &Pass,
+        share: &CoreShare,
+    ) -> Result<()> {
         let sink = reader.sink(span);
         let parameters = AddParameters {
             residual: sink.rows.address,
@@ -100,8 +119,8 @@ impl RowKernels {
             width: share.width as u32,
             streams: sink.adds as u32,
             scale: sink.scale,
-            padding: 0,
+            row_count: share.row_count as u32,
         };
-        queue.launch(self.add, [share.row_count, share.width.div_ceil(512)], 128, Start::AfterEarlier, &parameters)
+        queue.launch_in(stream, self.add, [ADD_BLOCKS, 1], ADD_THREADS, Start::AfterEarlier, &parameters)
     }
 }

@@ -9,6 +9,7 @@ use super::core_rows::{CoreShare, RowKernels};
 use super::routing::*;
 use super::{Landing, Reader};
 use crate::catalog::{Catalog, Constant, Place, Queue, Start, Weights};
+use crate::driver::Stream;
 use crate::products::{Batches, DecodeProduct, Job, Jobs, LoneRow, MOST_PARTS, Operands, Source, Tiles};
 use crate::scratch::{Extent, Pass, Rows, Scratch};
 use crate::screening::ScreenRole;
@@ -310,14 +311,22 @@ impl ExpertBlock {
     }
 
     /// Sends the cores their share of a routed span, which `combine` then leaves out.
-    pub fn hand_over(&self, queue: &Queue, span: &Pass, share: &CoreShare) -> Result<()> {
+    pub fn hand_over(&self, queue: (&Queue, &Stream), span: &Pass, share: &CoreShare) -> Result<()> {
         self.for_cores.send(queue, &self.reader, span, share)
     }
 
-    /// Adds what the cores have made of it, once `begin` has read all of the span.
-    pub fn take_back(&self, queue: &Queue, span: &Pass, wiring: &Wiring, share: &CoreShare) -> Result<()> {
-        self.for_cores.add(queue, &self.reader, span, share)?;
-        wiring.slow_reads.map_or(Ok(()), |reads| reads.follow_bytes(queue, Rows::bytes(share.row_count, self.width)))
+    /// Adds what the cores have made of it, once `begin` has read all of the span. Nothing else may add to those rows meanwhile.
+    pub fn take_back(
+        &self,
+        (queue, stream): (&Queue, &Stream),
+        span: &Pass,
+        wiring: &Wiring,
+        share: &CoreShare,
+    ) -> Result<()> {
+        self.for_cores.add((queue, stream), &self.reader, span, share)?;
+        wiring
+            .slow_reads
+            .map_or(Ok(()), |reads| reads.follow_bytes(queue, stream, Rows::bytes(share.row_count, self.width)))
     }
 
     /// What a chunk's products can do without its routing.

@@ -91,7 +91,7 @@ entry_points! {
         download = cuMemcpyDtoHAsync_v2 | hipMemcpyDtoHAsync(*mut u8, u64, usize, Handle);
         copy = cuMemcpyDtoDAsync_v2 | hipMemcpyDtoDAsync(u64, u64, usize, Handle);
         memset = cuMemsetD8Async | hipMemsetD8Async(u64, u8, usize, Handle);
-        stream_create = cuStreamCreate | hipStreamCreateWithFlags(*mut Handle, u32);
+        stream_create = cuStreamCreateWithPriority | hipStreamCreateWithPriority(*mut Handle, u32, i32);
         stream_destroy = cuStreamDestroy_v2 | hipStreamDestroy(Handle);
         stream_synchronize = cuStreamSynchronize | hipStreamSynchronize(Handle);
         stream_query = cuStreamQuery | hipStreamQuery(Handle);

@@ -34,9 +34,20 @@ struct Mode {
 
 impl Stream {
     pub fn new(context: &Context) -> Result<Self> {
+        Self::with_priority(context, 0)
+    }
+
+    /// Its kernels' blocks start before those that other streams have waiting.
+    pub fn urgent(context: &Context) -> Result<Self> {
+        Self::with_priority(context, -1)
+    }
+
+    fn with_priority(context: &Context, priority: i32) -> Result<Self> {
         let mut handle = 0;
         // SAFETY: `handle` is writable.
-        context.call("create a stream", |api| unsafe { (api.stream_create)(&mut handle, STREAM_NON_BLOCKING) })?;
+        context.call("create a stream", |api| unsafe {
+            (api.stream_create)(&mut handle, STREAM_NON_BLOCKING, priority)
+        })?;
         Ok(Self { context: context.clone(), handle, mode: Mutex::default() })
     }
 

@@ -232,19 +232,13 @@ impl Cache {
         self.slots_within(addresses) == self.live
     }
 
-    /// The most experts that one of the first `layers` would lack, in bytes, with at most `most` counted and only
-    /// `addresses` for slots.
-    pub fn most_missing_bytes(&self, layers: usize, addresses: Range<u64>, most: usize) -> usize {
+    /// By layer: the experts that it would lack with only `addresses` for slots.
+    pub fn missing_within(&self, addresses: Range<u64>) -> Vec<usize> {
         let mut missing: Vec<_> = self.shapes.iter().map(|shape| shape.count).collect();
         for slot in self.slots_within(addresses).filter(|&slot| self.holders[slot].is_some()) {
             missing[self.slots[slot].layer] -= 1;
         }
-        missing[..layers]
-            .iter()
-            .zip(&self.shapes)
-            .map(|(&count, shape)| count.min(most) * shape.bytes_each)
-            .max()
-            .unwrap_or(0)
+        missing
     }
 
     /// Keeps the slots within `addresses`. An expert outside them moves inside, in `stream`, if a colder one can go

@@ -1,24 +1,28 @@
-//! The cores' share of one layer of a span. Each row that they need crosses the link once, rounded as their products
+//! One part of the cores' share of a span's layer. Each row that they need crosses the link once, rounded as their products
 //! take it, and comes back as the weighted sum of its experts.
 
+use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
 use esker_device::{Cores, ROUNDED_BLOCK, Result, RowForm, Rows};
 use esker_model::{Experts, Layer};
-use esker_plan::share::Miss;
 
 use super::mailbox::{MOST_USES, Mailbox};
 use super::{Store, experts_of};
 use crate::blocks::CoreShare;
 use crate::driver::{Context, PinnedBuffer};
 
-/// Bounds the pinned RAM, at about 100 MiB.
-pub const MOST_SPAN_ROWS: usize = 8192;
-
 const UNLISTED: u32 = u32::MAX;
 
 /// The most sums that one task looks after.
 const TASK_ROWS: usize = 16;
+
+/// So many of a span's `rows` use an expert.
+pub struct ExpertUses {
+    pub expert: u32,
+    pub count: u32,
+    pub rows: Range<usize>,
+}
 
 pub struct CoreRows {
     width: usize,
@@ -34,8 +38,9 @@ pub struct CoreRows {
     sums: PinnedBuffer,
     row_count: usize,
     form: RowForm,
-    /// By expert: its next place. By row of the span: its place in `rows`.
-    cursors: Vec<u32>,
+    /// By expert: its next place, and the span's uses among which it has any here.
+    cursors: Vec<(u32, Range<u32>)>,
+    /// By row of the span: its place in `rows`.
     listed: Vec<u32>,
     /// The uses of one round, sorted by their rows.
     order: Vec<[u32; 2]>,
@@ -63,23 +68,30 @@ impl CoreRows {
         })
     }
 
-    /// Lists all uses of `misses` in the routing `chosen`, if there are any.
-    pub fn list(&mut self, layer: &Experts, cores: &dyn Cores, chosen: &[u32], misses: &[Miss]) -> Option<CoreShare> {
+    /// Lists the uses of `experts` in the routing `chosen`, if there are any.
+    pub fn list(
+        &mut self,
+        layer: &Experts,
+        cores: &dyn Cores,
+        chosen: &[u32],
+        experts: impl Iterator<Item = ExpertUses>,
+    ) -> Option<CoreShare> {
         let Self { places, cursors, listed, .. } = self;
         places.clear();
-        if misses.is_empty() {
+        cursors.clear();
+        cursors.resize(layer.count(), (0, 0..0));
+        for ExpertUses { expert, count, rows } in experts {
+            let first_use = |row| (row * layer.used) as u32;
+            cursors[expert as usize] = (places.len() as u32, first_use(rows.start)..first_use(rows.end));
+            places.resize(places.len() + count as usize, [expert, 0]);
+        }
+        if places.is_empty() {
             return None;
         }
-        cursors.clear();
-        cursors.resize(layer.count(), UNLISTED);
-        for miss in misses {
-            cursors[miss.expert as usize] = places.len() as u32;
-            places.resize(places.len() + miss.uses as usize, [miss.expert, 0]);
-        }
         let (uses, rows) = (self.uses.as_mut_slice::<u32>(), self.rows.as_mut_slice::<u32>());
-        for (one_use, &expert) in (0..).zip(chosen) {
-            let cursor = &mut cursors[expert as usize];
-            if *cursor != UNLISTED {
+        for (one_use, &expert) in (0u32..).zip(chosen) {
+            let (cursor, own) = &mut cursors[expert as usize];
+            if one_use.wrapping_sub(own.start) < own.end - own.start {
                 uses[*cursor as usize] = one_use;
                 *cursor += 1;
             }
@@ -145,15 +157,6 @@ impl CoreRows {
     }
 }
 
-/// How many of `misses`, from the first on, are sure to need at most `MOST_SPAN_ROWS` of a span's `rows`.
-pub fn with_room(misses: &[Miss], rows: usize) -> usize {
-    let ends = misses.iter().scan(0, |end, miss| {
-        *end += miss.uses as usize;
-        Some(*end)
-    });
-    ends.take_while(|&uses| uses.min(rows) <= MOST_SPAN_ROWS).count()
-}
-
 /// Adds weighted `outputs` to `sums`. `order` has each one's row and place, sorted. Rows from `begun` on hold anything.
 fn add_up(
     cores: &dyn Cores,
@@ -181,15 +184,4 @@ fn add_up(
             }
         }
     });
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_a_span_with_more_rows_than_there_is_room_for_limits_the_uses() {
-        let misses = [3000, 5192, 1, 4000].map(|uses| Miss { expert: 0, uses, pinned: true });
-        assert_eq!([8192, 8193].map(|rows| with_room(&misses, rows)), [4, 2]);
-    }
 }

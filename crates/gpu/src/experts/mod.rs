@@ -1,13 +1,16 @@
 //! Where a card's experts are, and how the missing ones get run.
 
 mod cache;
+mod core_parts;
 mod core_rows;
 mod costs;
 mod disk;
 mod guesses;
 mod mailbox;
+mod mixer_times;
 mod peer;
 mod profile;
+mod sharing;
 mod staging;
 mod store;
 mod streaming;
@@ -18,6 +21,7 @@ mod vacancies;
 use std::io;
 
 pub use cache::{Cache, SlotLending};
+pub use core_parts::SpanLayer;
 pub use disk::{anchor, first_holders};
 use esker_model::{Experts, FeedForward, Layer};
 use esker_plan::pool::{ALIGN, LayerExperts};
@@ -25,6 +29,7 @@ pub use guesses::Guesses;
 pub use peer::Peer;
 pub use profile::Profile;
 pub use store::Store;
+pub use streaming::NextLayer;
 pub use tier::Tier;
 pub use vacancies::Vacancies;
 

@@ -1,12 +1,17 @@
-//! The two areas through which a prompt's missing experts pass the card, and the guesses that fill them early.
+//! The area through which a prompt's missing experts pass the card, and the guesses that fill it early.
 //!
-//! They take turns. The host waits for each layer's routing, so all earlier work on an area is over before it is filled again.
+//! Layers fill it from its two ends in turn. Before one reaches the experts of the layer before, the link waits for the card
+//! to be done with those. The host waits for each layer's routing, so all still earlier work is over.
+
+use std::ops::Range;
 
 use esker_device::Result;
 
+use esker_plan::pool::LayerExperts;
+
 use super::{Cache, Tier, experts_of};
 use crate::catalog::Queue;
-use crate::driver::{Context, PinnedBuffer};
+use crate::driver::{Context, Event, PinnedBuffer};
 use crate::link::{Link, flush};
 
 /// An expert takes another's slot from the staging area if it is expected to be used this many times more.
@@ -15,15 +20,21 @@ const KEEP_GAIN: f32 = 1.0;
 /// In ranking guesses, an expert's past counts so much beside what is foreseen: enough to break ties.
 const PAST_SHARE: f32 = 0.1;
 
+/// Of a layer's time on the card, the most that its experts take.
+const AHEAD_SHARE: f64 = 0.5;
+
 /// The guesses that a window is expected to bring make so many batches. The last few wait until the link asks for them,
 /// as any further ones do.
 const WINDOW_BATCHES: usize = 16;
 const HELD_BATCHES: usize = 4;
 
 pub struct Staging {
-    areas: [u64; 2],
-    area_bytes: usize,
-    /// In the order of their places in the area that is being filled, and in the other.
+    area: Range<u64>,
+    fills_downwards: bool,
+    /// What the layer before has at the other end, and when the card is done with that.
+    earlier_bytes: usize,
+    vacated: Event,
+    /// In the order of their places from the end that is being filled, and from the other.
     pub staged: Vec<u32>,
     earlier_staged: Vec<u32>,
     /// What goes to the link next.
@@ -40,8 +51,10 @@ pub struct Staging {
 impl Staging {
     pub fn new(context: &Context, experts: usize) -> Result<Self> {
         Ok(Self {
-            areas: [0; 2],
-            area_bytes: 0,
+            area: 0..0,
+            fills_downwards: false,
+            earlier_bytes: 0,
+            vacated: Event::new(context)?,
             staged: Vec::with_capacity(experts),
             earlier_staged: Vec::with_capacity(experts),
             wanted: Vec::with_capacity(experts),
@@ -52,10 +65,22 @@ impl Staging {
         })
     }
 
-    /// Two areas of `area_bytes` each, from `start` on.
-    pub fn begin_span(&mut self, start: u64, area_bytes: usize) {
-        (self.areas, self.area_bytes) = ([start, start + area_bytes as u64], area_bytes);
+    pub fn begin_span(&mut self, area: Range<u64>) {
+        (self.area, self.earlier_bytes) = (area, 0);
         self.foreseen.clear();
+    }
+
+    fn bytes(&self) -> usize {
+        (self.area.end - self.area.start) as usize
+    }
+
+    /// The lowest address of some `places` for experts of so many `bytes`.
+    fn address(&self, places: Range<usize>, bytes: usize) -> u64 {
+        if self.fills_downwards {
+            self.area.end - (places.end * bytes) as u64
+        } else {
+            self.area.start + (places.start * bytes) as u64
+        }
     }
 
     /// `picks` is the likely routing of so many `rows` in the next layer, which has so many `experts`.
@@ -69,13 +94,14 @@ impl Staging {
         self.batch > 0 && !self.unsent.is_empty()
     }
 
-    /// Closes the layer's area, and returns the address of its table.
+    /// Closes the layer's end, and returns the address of its table.
     pub fn close(&mut self, cache: &Cache, layer: usize) -> u64 {
-        let entries = &mut self.table.as_mut_slice::<u64>()[..cache.shapes[layer].count];
-        entries.copy_from_slice(cache.entries(layer));
+        let LayerExperts { count, bytes_each } = cache.shapes[layer];
+        self.table.as_mut_slice::<u64>()[..count].copy_from_slice(cache.entries(layer));
         for (place, &expert) in self.staged.iter().enumerate() {
-            entries[expert as usize] = self.areas[0] + (place * cache.shapes[layer].bytes_each) as u64;
+            self.table.as_mut_slice::<u64>()[expert as usize] = self.address(place..place + 1, bytes_each);
         }
+        self.earlier_bytes = self.staged.len() * bytes_each;
         std::mem::swap(&mut self.staged, &mut self.earlier_staged);
         self.table.address()
     }
@@ -90,16 +116,26 @@ impl Tier {
         if costs.may_copy_ahead() { (seconds / each) as usize } else { 0 }
     }
 
-    /// The most experts that any layer stages for a span of `rows` rows. This sizes the areas, so pinning has no say.
-    pub fn most_staged(&self, rows: usize, layer_seconds: f64) -> usize {
-        let layers = self.model.layers[self.layers.clone()].iter().enumerate();
-        let staged = layers.filter_map(|(index, layer)| {
-            Some(self.guesses(index, layer_seconds, 0.0).saturating_add(rows * experts_of(layer)?.used))
+    /// The area for a span of `rows` rows through the first `layers`, if only `slots` keep their experts: what any layer
+    /// may stage, and what the link brings for the next while the card multiplies. Pinning has no say in it.
+    pub fn area_bytes(
+        &self,
+        cache: &Cache,
+        layers: usize,
+        slots: Range<u64>,
+        rows: usize,
+        layer_seconds: f64,
+    ) -> usize {
+        let each = cache.missing_within(slots).into_iter().take(layers).enumerate().filter_map(|(layer, missing)| {
+            let uses = rows * experts_of(&self.model.layers[self.layers.start + layer])?.used;
+            let staged = missing.min(self.guesses(layer, layer_seconds, 0.0).saturating_add(uses));
+            let ahead = staged.min(self.guesses(layer, AHEAD_SHARE * layer_seconds, 0.0));
+            Some((staged + ahead) * cache.shapes[layer].bytes_each)
         });
-        staged.max().unwrap_or(0)
+        each.max().unwrap_or(0)
     }
 
-    /// Opens the layer's area. Lists the guesses that leave room in it for what the layer's `uses` may want besides, and
+    /// Opens the layer's end. Lists the guesses that leave room for what the layer's `uses` may want besides, and
     /// sends those that should arrive within `seconds`.
     pub(super) fn stage_guesses(
         &mut self,
@@ -115,11 +151,11 @@ impl Tier {
         let in_ram = cache.missing(layer).filter(|&expert| self.store.holds(layer, expert));
         self.ranking.extend(in_ram.map(|expert| (rank(expert), expert)));
         self.ranking.sort_unstable_by(|a, b| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1)));
-        let room = self.staging.area_bytes / cache.shapes[layer].bytes_each;
+        let room = self.staging.bytes() / cache.shapes[layer].bytes_each;
         let spare = if room >= cache.missing(layer).count() { room } else { room.saturating_sub(uses) };
         let expected = self.guesses(layer, seconds, self.store.unpinned_share());
-        let Staging { unsent, batch, staged, areas, foreseen, .. } = &mut self.staging;
-        areas.swap(0, 1);
+        let Staging { unsent, batch, staged, fills_downwards, foreseen, .. } = &mut self.staging;
+        *fills_downwards ^= true;
         staged.clear();
         foreseen.clear();
         unsent.clear();
@@ -142,18 +178,33 @@ impl Tier {
         if link.stream.is_done()? { self.send_guesses(cache, link, layer, self.staging.batch) } else { Ok(()) }
     }
 
-    /// Copies `wanted` to the end of the area.
+    /// Copies `wanted` to the next places.
     pub(super) fn stage_wanted(&mut self, cache: &Cache, link: &mut Link, layer: usize) -> Result<()> {
-        let (Staging { wanted, staged, areas, area_bytes, .. }, bytes) =
-            (&mut self.staging, cache.shapes[layer].bytes_each);
-        assert!((staged.len() + wanted.len()) * bytes <= *area_bytes, "the area was sized for this span");
-        wanted.sort_unstable();
-        self.store.send(link, &*self.cores, layer, wanted, areas[0] + (staged.len() * bytes) as u64)?;
-        staged.extend(&*wanted);
+        let (staging, bytes) = (&mut self.staging, cache.shapes[layer].bytes_each);
+        let (first, end) = (staging.staged.len(), staging.staged.len() + staging.wanted.len());
+        assert!(end * bytes <= staging.bytes(), "the area was sized for this span");
+        staging.wanted.sort_unstable();
+        staging.staged.extend(&staging.wanted);
+        let free = ((staging.bytes() - staging.earlier_bytes) / bytes).clamp(first, end);
+        self.send_staged(link, layer, first..free, bytes)?;
+        if free < end {
+            link.stream.wait(&self.staging.vacated)?;
+            self.staging.earlier_bytes = 0;
+        }
+        self.send_staged(link, layer, free..end, bytes)
+    }
+
+    fn send_staged(&mut self, link: &mut Link, layer: usize, places: Range<usize>, bytes: usize) -> Result<()> {
+        let (to, experts) = (self.staging.address(places.clone(), bytes), &mut self.staging.staged[places]);
+        self.store.send(link, &*self.cores, layer, experts, to)?;
+        if self.staging.fills_downwards {
+            experts.reverse();
+        }
         Ok(())
     }
 
-    /// Moves the closed area's experts that the reply is likely to want into the cache, which costs the link nothing.
+    /// Follows a layer's products. Moves its staged experts that the reply is likely to want into the cache, which costs the
+    /// link nothing.
     pub(super) fn keep_hot(&mut self, cache: &mut Cache, queue: &Queue, layer: usize) -> Result<()> {
         let (Staging { table, earlier_staged: staged, .. }, worth) =
             (&mut self.staging, |expert| self.popularity.worth(layer, expert));
@@ -176,6 +227,6 @@ impl Tier {
             cache.publish(layer, expert);
             self.admissions += 1;
         }
-        Ok(())
+        self.staging.vacated.record(&queue.stream)
     }
 }

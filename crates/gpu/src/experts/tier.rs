@@ -13,9 +13,11 @@ use esker_plan::guesses::{DISTANCE, crowded};
 use esker_plan::keys::KeyCosts;
 use esker_plan::share::{MissCosts, Slowness};
 
-use super::core_rows::{CoreRows, MOST_SPAN_ROWS};
+use super::core_parts::CoreParts;
 use super::guesses::Sources;
-use super::mailbox::{MOST_USES, Mailbox};
+use super::mailbox::Mailbox;
+use super::mixer_times::MixerTimes;
+use super::sharing::Sharing;
 use super::staging::Staging;
 use super::streaming::Streaming;
 use super::traffic::Traffic;
@@ -37,8 +39,9 @@ pub struct Tier {
     pub store: Store,
     pub popularity: Popularity,
     pub mailbox: Mailbox,
-    /// Of a span: most of their share, and its tail.
-    pub(super) core_rows: [CoreRows; 2],
+    pub(super) core_parts: CoreParts,
+    pub(super) sharing: Sharing,
+    pub mixer_times: MixerTimes,
     pub peer: Option<Peer>,
     /// Kept, since freeing its pinned RAM would wait for the card that waits for the cores.
     failed_peer: Option<Peer>,
@@ -90,14 +93,14 @@ impl Tier {
         let shapes = shapes(&model.layers[capacity.layers.clone()]);
         let most_used = model.layers.iter().filter_map(experts_of).map(|experts| experts.used).max().unwrap_or(0);
         let most_experts = shapes.iter().map(|shape| shape.count).max().unwrap_or(0);
-        let core_rows =
-            |rows| CoreRows::new(context, &model.layers[capacity.layers.clone()], model.width, capacity.span.min(rows));
         Ok(Self {
             mailbox: Mailbox::new(context, model.width)?,
-            core_rows: [core_rows(MOST_SPAN_ROWS)?, core_rows(MOST_USES)?],
+            core_parts: CoreParts::new(context, &model.layers[capacity.layers.clone()], model.width, capacity.span)?,
+            sharing: Sharing::new(most_experts),
+            mixer_times: MixerTimes::new(context)?,
             vacancies: Vacancies::new(context, shapes.len())?,
             staging: Staging::new(context, most_experts)?,
-            streaming: Streaming::new(context, capacity.span * most_used, most_experts)?,
+            streaming: Streaming::new(context, capacity.span * most_used)?,
             lending: None,
             peer: None,
             failed_peer: None,

@@ -5,6 +5,7 @@ use esker_model::{Layer, Mixer};
 
 use super::{Gpu, expert_block, misplaced};
 use crate::entry::Entry;
+use crate::experts::{NextLayer, SpanLayer};
 use crate::link::flush;
 use crate::scratch::{Extent, Pass};
 
@@ -26,7 +27,7 @@ impl Gpu {
             entry.send_residual(&mut self.link, &*self.cores, &span.scratch)?;
             self.link.precede(&self.queue.stream)?;
         }
-        for &op in ops {
+        for (index, &op) in ops.iter().enumerate() {
             self.expect_progress(step);
             if let Err(interrupted) = step.check_interrupt() {
                 // The next step rewrites what the queued work still reads.
@@ -42,13 +43,18 @@ impl Gpu {
                 self.link.precede(&self.queue.stream)?;
             }
             match op {
-                Op::Experts(layer) => self.read_experts(step, layer - self.blocks.range.start, &span)?,
+                Op::Experts(layer) => {
+                    let mixer_follows = ops
+                        .get(index + 1)
+                        .is_some_and(|&next| next == Op::Attention(layer + 1) || next == Op::DeltaNet(layer + 1));
+                    self.read_experts(step, layer - self.blocks.range.start, &span, mixer_follows)?
+                }
+                Op::Attention(layer) | Op::DeltaNet(layer) => {
+                    self.read_mixer(step, op, layer - self.blocks.range.start, &span, short_chunk)?
+                }
                 Op::Sample => self.sample(step, &span)?,
                 Op::Follow => self.follow_span(step, &span)?,
-                Op::Ngram(_) | Op::DeltaNet(_) => self.read_saving(step, op, &span)?,
-                _ => span
-                    .chunks(short_chunk)
-                    .try_for_each(|pass| self.enqueue(step, op, &pass).and_then(|()| flush(&self.queue.stream)))?,
+                _ => self.read_rows(step, op, &span, short_chunk)?,
             }
             // Windows' watchdog times a whole batch of launches.
             flush(&self.queue.stream)?;
@@ -74,21 +80,20 @@ impl Gpu {
         let mut area_bytes = 0;
         if let Some(tier) = &mut self.tier {
             let layer_seconds = self.pace.prompt_row_seconds * rows as f64;
-            let most = tier.most_staged(rows, layer_seconds);
             // Only decode steps run the draft layer's experts.
             let layers = self.blocks.trunk_layers();
-            // The areas push more experts out, which then need room in them too.
+            // The area pushes more experts out, which then need room in it too.
             loop {
-                let needed =
-                    self.cache.most_missing_bytes(layers, self.sequences.end()..start - 2 * area_bytes as u64, most);
+                let slots = self.sequences.end()..start - area_bytes as u64;
+                let needed = tier.area_bytes(&self.cache, layers, slots, rows, layer_seconds);
                 if needed <= area_bytes {
                     break;
                 }
                 area_bytes = needed;
             }
-            tier.begin_span(start - 2 * area_bytes as u64, area_bytes, layer_seconds);
+            tier.begin_span(start - area_bytes as u64..start, layer_seconds);
         }
-        self.make_room(start - 2 * area_bytes as u64)?;
+        self.make_room(start - area_bytes as u64)?;
         Ok(Pass { scratch: sizes.at(start), first: 0, rows, decoding: false })
     }
 
@@ -98,26 +103,51 @@ impl Gpu {
         ngram.is_none() && !(matches!(mixer, Mixer::Attention(_)) && self.sequences.stages_pages())
     }
 
-    fn read_experts(&mut self, step: &Step, layer: usize, span: &Pass) -> Result<()> {
+    fn read_rows(&self, step: &Step, op: Op, rows: &Pass, short_chunk: usize) -> Result<()> {
+        if op.is_recurrent() {
+            return self.read_saving(step, op, rows);
+        }
+        rows.chunks(short_chunk)
+            .try_for_each(|pass| self.enqueue(step, op, &pass).and_then(|()| flush(&self.queue.stream)))
+    }
+
+    /// Stops at the rows for which the cores still have experts of the layer before, and has them run those.
+    fn read_mixer(&mut self, step: &Step, op: Op, layer: usize, span: &Pass, short_chunk: usize) -> Result<()> {
+        let Some(tier) = &mut self.tier else { return self.read_rows(step, op, span, short_chunk) };
+        let cut = tier.awaited_row();
+        tier.mixer_times.start(&self.queue.stream)?;
+        self.read_rows(step, op, &Pass { rows: cut.unwrap_or(span.rows), ..*span }, short_chunk)?;
+        let (patience, wiring) = (self.step_patience(step), self.wiring(layer.saturating_sub(1), 0));
+        let tier = self.tier.as_mut().expect("it was there a moment ago");
+        tier.mixer_times.stop(&self.queue.stream, tier.kind(layer), cut.is_some())?;
+        let Some(cut) = cut else { return Ok(()) };
+        flush(&self.queue.stream)?;
+        let (block, goes_on) = (expert_block(&self.blocks, layer - 1)?, &|| self.health.expect_within(patience));
+        tier.finish_layer(&SpanLayer { queue: &self.queue, block, wiring, span: *span, goes_on })?;
+        self.read_rows(step, op, &Pass { first: cut, rows: span.rows - cut, ..*span }, short_chunk)
+    }
+
+    fn read_experts(&mut self, step: &Step, layer: usize, span: &Pass, mixer_follows: bool) -> Result<()> {
         let (block, wiring) = (expert_block(&self.blocks, layer)?, self.wiring(layer, 0));
         self.last_routing = span.scratch.chosen;
         span.chunks(self.chunk).try_for_each(|pass| block.route(&self.queue, &pass))?;
         let misses = |layer| self.cache.missing(layer).next().is_some();
         let (is_complete, next_misses) = (!misses(layer), layer + 1 < self.blocks.trunk_layers() && misses(layer + 1));
         let next = next_misses.then(|| expert_block(&self.blocks, layer + 1)).transpose()?;
-        let (is_free, patience) = (next_misses && self.wants_only_experts(layer + 1), self.step_patience(step));
+        let (leaves_link_free, patience) =
+            (next_misses && self.wants_only_experts(layer + 1), self.step_patience(step));
         match &mut self.tier {
-            Some(tier) if !is_complete => tier.stream_layer(
-                &mut self.cache,
-                &mut self.link,
-                &self.queue,
-                (block, next),
-                &wiring,
-                span,
-                self.chunk,
-                is_free,
-                &|| self.health.expect_within(patience),
-            ),
+            Some(tier) if !is_complete => {
+                let goes_on = &|| self.health.expect_within(patience);
+                let own = SpanLayer { queue: &self.queue, block, wiring, span: *span, goes_on };
+                tier.stream_layer(
+                    &mut self.cache,
+                    &mut self.link,
+                    &own,
+                    self.chunk,
+                    next.map(|block| NextLayer { block, leaves_link_free, mixer_follows }),
+                )
+            }
             _ => span.chunks(self.chunk).try_for_each(|pass| {
                 block.begin(&self.queue, &pass)?;
                 block.multiply(&self.queue, &pass, wiring.table)?;

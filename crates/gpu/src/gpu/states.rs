@@ -42,9 +42,9 @@ impl Gpu {
         }
     }
 
-    /// Takes a span through a recurrent op, in chunks that end at its saves.
+    /// Takes rows of a span through a recurrent op, in chunks that end at its saves.
     pub(super) fn read_saving(&self, step: &Step, op: Op, span: &Pass) -> Result<()> {
-        for (rows, save) in step.cut_at_saves(0..span.rows) {
+        for (rows, save) in step.cut_at_saves(span.first..span.first + span.rows) {
             let piece = Pass { first: rows.start, rows: rows.len(), ..*span };
             piece.chunks(self.chunk).try_for_each(|pass| self.enqueue(step, op, &pass))?;
             if let Some((save, part)) = save.zip(self.state_part(op)) {

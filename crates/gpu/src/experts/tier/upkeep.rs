@@ -19,6 +19,7 @@ impl Tier {
         if self.streaming.guessed_ahead.take().is_some() {
             link.precede(stream)?;
         }
+        self.core_parts.abandon(stream)?;
         if cache.confine(addresses, &self.store, &self.popularity, stream, &mut self.ranking)? {
             link.follow(stream)?;
         }
