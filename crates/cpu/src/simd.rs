@@ -8,6 +8,7 @@ mod gathers;
 mod portable;
 #[cfg(test)]
 mod tests;
+mod trickle;
 #[cfg(target_arch = "x86_64")]
 mod vbmi;
 #[cfg(target_arch = "x86_64")]
@@ -15,6 +16,7 @@ mod x86;
 
 use bytemuck::Pod;
 pub use portable::Portable;
+pub use trickle::Trickle;
 #[cfg(target_arch = "x86_64")]
 pub use vbmi::Vbmi;
 #[cfg(target_arch = "x86_64")]
@@ -30,6 +32,8 @@ pub trait Simd: Copy + 'static {
     const QUADS: usize = Self::LANES / 4;
     /// Whether `accumulate` sums pairs of products in 16 bits, and not fours in 32.
     const SHORT_SUMS: bool;
+    /// What a sum that goes to `scale_sum` starts from. It is 0 with `SHORT_SUMS`.
+    const SUM_START: u32 = 0;
     /// Whether a vector is one register. If not, a kernel for a single input gains nothing.
     const HAS_REGISTERS: bool = true;
     type Ints: Pod;
@@ -135,6 +139,16 @@ pub trait Simd: Copy + 'static {
     /// fit 16 bits together.
     fn add_small_quads(self, _sum: Self::Floats, _partials: [Self::Ints; 4], _scales: Octet<Self>) -> Self::Floats {
         unreachable!("only with `SHORT_SUMS`")
+    }
+
+    /// A sum within ±2²² that started from `SUM_START`, times a scale of at most 22 significant bits.
+    #[inline(always)]
+    fn scale_sum(self, sum: Self::Ints, scale: Self::Floats) -> Self::Floats {
+        if Self::SUM_START == 0 {
+            return self.mul(self.convert(sum), scale);
+        }
+        // As a float it is the start and the sum, which spares a conversion. Many sums share the start's product.
+        self.fma(bytemuck::must_cast(sum), scale, self.mul(scale, self.splat(-f32::from_bits(Self::SUM_START))))
     }
 
     /// Has the value worked out here and now. Otherwise the compiler regroups long integer sums, and runs out of registers.
@@ -367,26 +381,6 @@ pub fn prefetch<T>(address: *const T) {
 pub fn prefetch_bytes<T>(start: *const T, bytes: usize) {
     for line in 0..bytes.div_ceil(CACHE_LINE) {
         prefetch(start.wrapping_byte_add(line * CACHE_LINE));
-    }
-}
-
-/// Fetches bytes a little at a time, since a core that waits for too many lines at once stalls.
-#[derive(Clone, Copy)]
-pub struct Trickle {
-    next: *const u8,
-    step_bytes: usize,
-}
-
-impl Trickle {
-    /// For about so many steps, each of which fetches at most 16 bytes for each of the `lanes`.
-    pub fn new(bytes: &[u8], steps: usize, lanes: usize) -> Self {
-        Self { next: bytes.as_ptr(), step_bytes: bytes.len().div_ceil(steps).min(16 * lanes) }
-    }
-
-    #[inline(always)]
-    pub fn step<S: Simd>(&mut self) {
-        prefetch_bytes(self.next, 16 * S::LANES);
-        self.next = self.next.wrapping_add(self.step_bytes);
     }
 }
 

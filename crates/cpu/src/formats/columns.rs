@@ -58,13 +58,13 @@ impl<'a, S: Simd> Turner<'a, S> {
         rows
     }
 
-    /// The four words from byte `at` on. Takes a step of `ahead`.
+    /// The four words from byte `at` on. That is a turn of `ahead`.
     #[inline(always)]
     pub fn words(&mut self, at: usize) -> [S::Ints; 4] {
         let (s, rows) = (self.s, self.rows_at::<16>(at));
         let mut quads = [s.splat_int(0); 4];
         unroll!(ROW in [0, 1, 2, 3] { quads[ROW] = s.quads(#[inline(always)] |quad| rows[4 * quad + ROW]) });
-        self.ahead.step::<S>();
+        self.ahead.after_turn::<S>();
         s.transpose_quads(quads)
     }
 

@@ -13,14 +13,14 @@ use super::spans::{Scratch, Staged};
 use super::{Inputs, Product, Span, spans_in};
 use crate::formats::nibbles::{HasNibbles, Nibbles};
 use crate::memory::Grid;
-use crate::simd::{Level, Simd, Vbmi, prefetch_bytes, table, unroll, with_vbmi};
+use crate::simd::{Avx512, Level, Simd, Vbmi, prefetch_bytes, table, unroll, with_vbmi};
 
 /// A span of an input, laid out like `Nibbles::codes`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Turned {
     codes: [__m512i; 4],
-    /// Takes the centre of the weights' codes off.
+    /// What sums start from. It takes the centre of the weights' codes off.
     less: __m512i,
     scales: __m512,
 }
@@ -41,7 +41,7 @@ fn turn<D: HasNibbles>(v: Vbmi, x: &Span) -> Turned {
     let (codes, mut total): ([__m512i; 4], _) = (must_cast([v.regroup(parts[0]), v.regroup(parts[1])]), s.splat_int(0));
     unroll!(PART in [0, 1, 2, 3] { total = s.accumulate(total, s.splat_byte((D::MAX_CODE / 2) as u8), codes[PART]) });
     let scales = v.floats_of(s.extend(s.octet().load(&x.scales)), table!([u32; 16], half => half / 2));
-    Turned { codes, less: v.negate(total), scales }
+    Turned { codes, less: s.add_ints(v.negate(total), s.splat_int(Avx512::SUM_START)), scales }
 }
 
 /// So many `spans` of each input, one input after the other.
@@ -65,7 +65,7 @@ unsafe fn turn_all<'a, D: HasNibbles>(v: Vbmi, inputs: Inputs, spans: usize, roo
 fn add_dot(v: Vbmi, sum: __m512, codes: &[__m512i; 4], scales: __m512, x: &Turned) -> __m512 {
     let (s, mut total) = (v.wide(), x.less);
     unroll!(PART in [0, 1, 2, 3] { total = s.accumulate(total, codes[PART], x.codes[PART]) });
-    s.fma(s.convert(total), s.mul(scales, x.scales), sum)
+    s.fma(s.scale_sum(total, scales), x.scales, sum)
 }
 
 /// # Safety

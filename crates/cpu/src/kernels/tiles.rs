@@ -74,7 +74,7 @@ pub unsafe fn multiply(level: Level, format: Tiling, product: Product<'_>, unpac
     let (staged, rest) = rest.split_at_mut(size_of::<[Staged; MAX_LANES]>());
     let sums: &mut [f32] = cast_slice_mut(&mut rest[..4 * height * inputs.len()]);
     let turned_bytes = if format.unpack.is_some() { row_bytes } else { spans * size_of::<Staged>() };
-    let steps = 2 * turned_bytes / 16 + inputs.len().div_ceil(tile_inputs(lanes)) * weights.cols / BLOCK_VALUES;
+    let steps = [2 * turned_bytes / 16, inputs.len() * weights.cols / BLOCK_VALUES];
     let (data, mut scratch) = (weights.bytes_of(first_row..weights.rows), Scratch::new());
     prefetch_bytes(data.as_ptr(), height.min(out.width()) * row_bytes);
     for first in (0..out.width()).step_by(height) {
@@ -211,7 +211,7 @@ unsafe fn add_tile<S: Simd, const RUN: usize, const HALF_SCALES: bool, const INP
     let mut own = *sums;
     for block in 0..blocks.min(8) {
         add_block::<S, RUN, HALF_SCALES, INPUTS>(s, sides, x, block, &mut own);
-        ahead.step::<S>();
+        ahead.after_products::<S>(INPUTS);
     }
     *sums = own;
 }
@@ -224,8 +224,9 @@ fn add_block<S: Simd, const RUN: usize, const HALF_SCALES: bool, const INPUTS: u
     block: usize,
     sums: &mut [[S::Floats; 2]; INPUTS],
 ) {
-    let zero = [[s.splat_int(0); 2]; INPUTS];
-    let (mut partials, mut totals) = (zero, zero);
+    // Where it is not 0, a run is all that one scale covers.
+    let start = s.splat_int(S::SUM_START);
+    let (mut partials, mut totals) = ([[start; 2]; INPUTS], [[s.splat_int(0); 2]; INPUTS]);
     unroll!(STEP in [0, 1, 2, 3, 4, 5, 6, 7] {
         let (half, column) = (STEP / 4, 4 * block + STEP % 4);
         let codes = [sides[0].codes[block][STEP], sides[1].codes[block][STEP]];
@@ -235,7 +236,7 @@ fn add_block<S: Simd, const RUN: usize, const HALF_SCALES: bool, const INPUTS: u
                 let (partial, total) = (&mut partials[input][SIDE], &mut totals[input][SIDE]);
                 let sum = s.accumulate(*partial, codes[SIDE], four);
                 if const { (STEP + 1).is_multiple_of(RUN) } {
-                    (*partial, *total) = (s.splat_int(0), s.settle(s.add_ints(*total, s.total(sum))));
+                    (*partial, *total) = (start, s.settle(s.add_ints(*total, s.total(sum))));
                 } else {
                     *partial = s.settle(sum);
                 }
@@ -248,8 +249,8 @@ fn add_block<S: Simd, const RUN: usize, const HALF_SCALES: bool, const INPUTS: u
                 let x_scale = s.splat(x.scales[block]);
                 let x_sum = s.splat(if HALF_SCALES { x.half_sums[half][block] } else { x.sums[block] });
                 unroll!(SIDE in [0, 1] {
-                    let scale = s.mul(sides[SIDE].scales[at][block], x_scale);
-                    let sum = s.fma(s.convert(totals[input][SIDE]), scale, sums[input][SIDE]);
+                    let scaled = s.scale_sum(totals[input][SIDE], sides[SIDE].scales[at][block]);
+                    let sum = s.fma(scaled, x_scale, sums[input][SIDE]);
                     sums[input][SIDE] = s.fma(sides[SIDE].offsets[at][block], x_sum, sum);
                     totals[input][SIDE] = s.splat_int(0);
                 });

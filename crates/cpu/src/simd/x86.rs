@@ -7,6 +7,9 @@ use bytemuck::{bytes_of, must_cast, pod_read_unaligned};
 
 use super::{Simd, Vbmi, fetch, unroll};
 
+/// The middle of the floats that lie 1 apart.
+const UNIT_STEPS: u32 = ((3 << 22) as f32).to_bits();
+
 #[derive(Clone, Copy, Debug)]
 pub struct Avx2<const VNNI: bool = false>(());
 
@@ -118,6 +121,7 @@ impl<const VNNI: bool> Avx2<VNNI> {
 impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const LANES: usize = 8;
     const SHORT_SUMS: bool = !VNNI;
+    const SUM_START: u32 = if VNNI { UNIT_STEPS } else { 0 };
     type Ints = __m256i;
     type Floats = __m256;
     type Octet = Avx2;
@@ -254,6 +258,7 @@ impl Avx512 {
 impl Simd for Avx512 {
     const LANES: usize = 16;
     const SHORT_SUMS: bool = false;
+    const SUM_START: u32 = UNIT_STEPS;
     type Ints = __m512i;
     type Floats = __m512;
     type Octet = Avx2;
