@@ -8,10 +8,18 @@ use crate::products::Batches;
 
 pub struct MixerTimes {
     events: [Event; 2],
-    /// The place in `seconds` of what they have timed, until that has been noted.
+    /// The kind of mixer that they have timed and whether it was cut, until that has been noted.
     timed: Option<(usize, bool)>,
-    /// By `Tier::kind`: this span's last mixers that were whole and cut.
-    seconds: [[Option<f64>; 2]; 2],
+    /// By `Tier::kind`.
+    seconds: [Seconds; 2],
+}
+
+/// Of this span's mixers of one kind.
+#[derive(Clone, Copy, Default)]
+struct Seconds {
+    /// The last two that were whole. A span's first is often held up.
+    whole: [Option<f64>; 2],
+    early: Option<f64>,
 }
 
 impl MixerTimes {
@@ -35,16 +43,18 @@ impl MixerTimes {
     /// Once the card is past the last `stop`.
     pub fn note(&mut self) -> Result<()> {
         if let Some((kind, is_cut)) = self.timed.take() {
-            self.seconds[kind][usize::from(is_cut)] =
-                Some(self.events[1].elapsed_since(&self.events[0])?.as_secs_f64());
+            let (own, seconds) =
+                (&mut self.seconds[kind], Some(self.events[1].elapsed_since(&self.events[0])?.as_secs_f64()));
+            if is_cut { own.early = seconds } else { own.whole = [own.whole[1], seconds] }
         }
         Ok(())
     }
 
     /// In the middle of so many rows, between two tiles. Until one has been timed, it counts as free.
     pub fn cut(&self, kind: usize, rows: usize) -> Option<Cut> {
-        let (row, [whole, early]) = ((rows / 2).next_multiple_of(Batches::TOKENS), self.seconds[kind]);
-        let (whole, share) = (whole.filter(|_| row < rows)?, row as f64 / rows as f64);
+        let (row, Seconds { whole: [older, newer], early }) =
+            ((rows / 2).next_multiple_of(Batches::TOKENS), self.seconds[kind]);
+        let (whole, share) = (older.filter(|_| row < rows)?.min(newer?), row as f64 / rows as f64);
         let early_seconds = early.unwrap_or(share * whole);
         // Each pass has a fixed time f and the rows' r. Then `whole` is f + r, and the early one f + share r.
         let extra_seconds = ((early_seconds - share * whole) / (1.0 - share)).max(0.0);

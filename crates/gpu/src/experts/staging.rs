@@ -23,10 +23,9 @@ const PAST_SHARE: f32 = 0.1;
 /// Of a layer's time on the card, the most that its experts take.
 const AHEAD_SHARE: f64 = 0.5;
 
-/// The guesses that a window is expected to bring make so many batches. The last few wait until the link asks for them,
-/// as any further ones do.
+/// The guesses that a window is expected to bring make so many batches. The last waits until the link asks for it, as
+/// any further ones do.
 const WINDOW_BATCHES: usize = 16;
-const HELD_BATCHES: usize = 4;
 
 pub struct Staging {
     area: Range<u64>,
@@ -159,9 +158,9 @@ impl Tier {
         staged.clear();
         foreseen.clear();
         unsent.clear();
-        unsent.extend(self.ranking.iter().take(spare).rev().map(|&(_, expert)| expert));
+        unsent.extend(self.ranking.iter().take(spare.min(uses)).rev().map(|&(_, expert)| expert));
         *batch = expected / WINDOW_BATCHES;
-        let at_once = expected - HELD_BATCHES * *batch;
+        let at_once = expected - *batch;
         self.send_guesses(cache, link, layer, at_once)
     }
 
