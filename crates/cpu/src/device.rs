@@ -253,11 +253,13 @@ impl Device for Cpu {
             Input::OnCard { .. } => unreachable!("a card offers its residual only to another card"),
         });
         self.drafting.is_guessing = ops.contains(&Op::Guess);
-        for &op in ops {
+        for (index, &op) in ops.iter().enumerate() {
             step.check_interrupt()?;
             match op.layer() {
                 None => self.apply_at_head(step, op, tokens)?,
-                Some(layer) if self.capacity.layers.contains(&layer) => self.apply_to_all(step, op, layer)?,
+                Some(layer) if self.capacity.layers.contains(&layer) => {
+                    self.apply_from(step, op, layer, step.first_needed_row(&ops[index..]))?
+                }
                 Some(_) => return Err(broken("runs a layer of another device")),
             }
         }

@@ -280,3 +280,27 @@ fn bad_choices_name_the_cure() {
     assert!("neon".parse::<Isa>().unwrap_err().contains("avx2"));
     assert!(Workers::new(Some(0), Isa::Portable).err().unwrap().to_string().contains("--threads"));
 }
+
+#[test]
+fn only_the_rows_from_a_draw_on_need_the_last_experts() {
+    let model = Arc::new(Shape::SMALL_HYBRID.build(Formats::all(Format::F16), 1));
+    let (layers, tokens) = (0..model.layers.len(), Vec::from_iter(0..20));
+    let capacity =
+        Capacity { layers: layers.clone(), context: 256, pages: 1, states: 1, span: 20, kv: Default::default() };
+    let mut cpu = Cpu::open(model.clone(), &capacity, workers(2, Isa::best().level().unwrap())).unwrap();
+    let [all, some, none] =
+        [(vec![17], false), (vec![19, 17], true), (vec![], true)].map(|(draws, wants_only_draws)| {
+            let mut step =
+                Step { draws: draws.into_iter().map(Draw::greedy).collect(), wants_only_draws, ..Step::default() };
+            step.push_run(&tokens, 0..20, &[PageId(0)], StateId(0));
+            let (ops, mut residual) =
+                ([forward(&model, layers.clone()), vec![Op::Sample]].concat(), vec![0.0; 20 * model.width]);
+            cpu.run(&step, Input::Embeddings, &ops, &mut [0; 2][..step.draws.len()]).unwrap();
+            cpu.residual(&mut residual).map(|()| residual).unwrap()
+        });
+    let passed = |found: &[f32]| {
+        let rows = all.chunks(model.width).zip(found.chunks(model.width));
+        Vec::from_iter(rows.map(|(all, found)| all.iter().zip(found).all(|(all, found)| (all - found).abs() < 1e-4)))
+    };
+    assert_eq!([passed(&some), passed(&none)], [Vec::from_iter((0..20).map(|row| row >= 17)), vec![false; 20]]);
+}

@@ -4,6 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use crate::Op;
+
 /// Tokens in one page of the KV cache. A page holds them for every attention layer of a device.
 pub const PAGE_TOKENS: usize = 256;
 
@@ -40,6 +42,8 @@ pub struct Step {
     pub interrupt: Option<Arc<AtomicBool>>,
     /// A device may drop a draft whose `Screening::least_seconds` pass this. A draft is a tentative run's row after its first.
     pub most_miss_seconds: Option<f32>,
+    /// Only the logits of the draws' rows will be asked for, so a device may heed `first_needed_row`.
+    pub wants_only_draws: bool,
 }
 
 /// What a decode step with drafts has found about their missed experts.
@@ -176,6 +180,7 @@ impl Step {
         self.saves.clear();
         self.interrupt = None;
         self.most_miss_seconds = None;
+        self.wants_only_draws = false;
     }
 
     /// Adds a run of `tokens[range]`. `tokens` and `pages` are the sequence's own, from its start.
@@ -208,6 +213,16 @@ impl Step {
     pub fn check_interrupt(&self) -> crate::Result<()> {
         let is_set = self.interrupt.as_ref().is_some_and(|flag| flag.load(Ordering::Relaxed));
         if is_set { Err(crate::Error::Interrupted) } else { Ok(()) }
+    }
+
+    /// No row before this one has to pass the first of `ops`, which are all that are left of the step's.
+    pub fn first_needed_row(&self, ops: &[Op]) -> usize {
+        match ops {
+            [Op::Experts(_), Op::Sample] if self.wants_only_draws => {
+                self.draws.iter().map(|draw| draw.row).min().unwrap_or(self.rows.len())
+            }
+            _ => 0,
+        }
     }
 
     /// `rows` in pieces, each of which ends at a save or with them.

@@ -35,7 +35,7 @@ pub fn run(files: &ModelFiles, prompts: Vec<Vec<u32>>) -> Result<()> {
     }
     let pages: Vec<_> = (0..settings.pages() as u32).map(PageId).collect();
     let advance = |pipeline: &mut Pipeline, tokens: &[u32], range: Range<usize>| -> Result<u32> {
-        let (mut step, mut next) = (Step::default(), [0; WINDOW]);
+        let (mut step, mut next) = (Step { wants_only_draws: range.len() > WINDOW, ..Step::default() }, [0; WINDOW]);
         let next = &mut next[..if range.len() == WINDOW { WINDOW } else { 1 }];
         step.draws.extend((range.len() - next.len()..range.len()).map(Draw::greedy));
         step.push_run(tokens, range, &pages, StateId(0));

@@ -67,7 +67,7 @@ impl Cpu {
     fn follow(&mut self, step: &Step) -> Result<()> {
         let layer = self.model.trunk_layers();
         self.join(step, false)?;
-        let attended = self.apply_to_all(step, Op::Attention(layer), layer);
+        let attended = self.apply_from(step, Op::Attention(layer), layer, 0);
         std::mem::swap(&mut self.residual, &mut self.drafting.residual);
         attended?;
         let ends = step.runs.iter().filter(|run| !run.is_tentative).map(|run| (run.rows.end - 1, run.state));

@@ -74,11 +74,11 @@ impl Cpu {
         }
     }
 
-    /// Takes all of a step's rows through an op of a layer, chunk by chunk.
-    pub(super) fn apply_to_all(&mut self, step: &Step, op: Op, layer: usize) -> Result<()> {
+    /// Takes a step's rows through an op of a layer, chunk by chunk. A recurrent op takes all.
+    pub(super) fn apply_from(&mut self, step: &Step, op: Op, layer: usize, first_row: usize) -> Result<()> {
         let apply =
             |cpu: &mut Cpu, rows| even_parts(rows, cpu.layout.chunk).try_for_each(|it| cpu.apply(step, op, layer, it));
-        let Some(part) = self.state_part(op, layer) else { return apply(self, 0..self.rows) };
+        let Some(part) = self.state_part(op, layer) else { return apply(self, first_row..self.rows) };
         let tentative = || step.runs.iter().filter(|run| run.is_tentative).enumerate();
         if tentative().next().is_some() && !self.journal.ops.contains(&op) {
             self.journal.ops.push(op);

@@ -130,6 +130,7 @@ fn cut(step: &Step, span: usize) -> Vec<Step> {
             masks: step.masks.clone(),
             interrupt: step.interrupt.clone(),
             most_miss_seconds: None,
+            wants_only_draws: step.wants_only_draws,
         }
     };
     (0..count).map(part).collect()

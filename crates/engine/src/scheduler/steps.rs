@@ -138,6 +138,7 @@ impl Scheduler {
                     .extend(self.prefixes.reserve_state(&mut self.pipeline).map(|state| Save { row, state }));
             }
         }
+        self.step.wants_only_draws = true;
         let began = Instant::now();
         let ran = if let [index] = self.members[..] {
             let Sequence { reply, holding, .. } = &self.running[index];

@@ -7,7 +7,7 @@ use super::{Gpu, expert_block, misplaced};
 use crate::entry::Entry;
 use crate::experts::{NextLayer, SpanLayer};
 use crate::link::flush;
-use crate::scratch::{Extent, Pass};
+use crate::scratch::{Extent, Pass, Rows, Scratch};
 
 impl Gpu {
     pub(super) fn read(&mut self, step: &Step, input: Input, ops: &[Op]) -> Result<()> {
@@ -43,12 +43,7 @@ impl Gpu {
                 self.link.precede(&self.queue.stream)?;
             }
             match op {
-                Op::Experts(layer) => {
-                    let mixer_follows = ops
-                        .get(index + 1)
-                        .is_some_and(|&next| next == Op::Attention(layer + 1) || next == Op::DeltaNet(layer + 1));
-                    self.read_experts(step, layer - self.blocks.range.start, &span, mixer_follows)?
-                }
+                Op::Experts(layer) => self.read_experts(step, layer, &span, &ops[index..])?,
                 Op::Attention(layer) | Op::DeltaNet(layer) => {
                     self.read_mixer(step, op, layer - self.blocks.range.start, &span, short_chunk)?
                 }
@@ -127,12 +122,27 @@ impl Gpu {
         self.read_rows(step, op, &Pass { first: cut, rows: span.rows - cut, ..*span }, short_chunk)
     }
 
-    fn read_experts(&mut self, step: &Step, layer: usize, span: &Pass, mixer_follows: bool) -> Result<()> {
+    /// `ops` are this one and those after it.
+    fn read_experts(&mut self, step: &Step, layer: usize, span: &Pass, ops: &[Op]) -> Result<()> {
+        let first = step.first_needed_row(ops);
+        if first == span.rows {
+            return Ok(());
+        }
+        // The block makes the span's other buffers anew.
+        let residual = span.scratch.residual + Rows::bytes(first, self.model.residual_width()) as u64;
+        let span = &Pass { scratch: Scratch { residual, ..span.scratch }, rows: span.rows - first, ..*span };
+        let next_at = ops.iter().position(|&op| op == Op::Experts(layer + 1));
+        let is_next_whole = next_at.is_none_or(|at| step.first_needed_row(&ops[at..]) == 0);
+        let (mixer_follows, layer) = (
+            matches!(ops.get(1), Some(&(Op::Attention(next) | Op::DeltaNet(next))) if next == layer + 1),
+            layer - self.blocks.range.start,
+        );
         let (block, wiring) = (expert_block(&self.blocks, layer)?, self.wiring(layer, 0));
         self.last_routing = span.scratch.chosen;
         span.chunks(self.chunk).try_for_each(|pass| block.route(&self.queue, &pass))?;
         let misses = |layer| self.cache.missing(layer).next().is_some();
-        let (is_complete, next_misses) = (!misses(layer), layer + 1 < self.blocks.trunk_layers() && misses(layer + 1));
+        let (is_complete, next_misses) =
+            (!misses(layer), is_next_whole && layer + 1 < self.blocks.trunk_layers() && misses(layer + 1));
         let next = next_misses.then(|| expert_block(&self.blocks, layer + 1)).transpose()?;
         let (leaves_link_free, patience) =
             (next_misses && self.wants_only_experts(layer + 1), self.step_patience(step));

@@ -1,14 +1,17 @@
 //! Spans whose missing experts the link and the cores share.
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use esker_device::conformance::{Answers, Formats, Schedule, Shape};
-use esker_device::{Cores, Misses, Rows};
-use esker_gpu::Options;
+use esker_device::{Cores, Device, Draw, Input, Misses, Op, PageId, Rows, StateId, Step, forward};
 use esker_gpu::plain_cores::PlainCores;
+use esker_gpu::{Gpu, Options};
 use esker_model::Model;
+use esker_quant::Format;
 
-use crate::{caching, judge, open_with, rig, tiny_flash_next};
+use crate::{caching, judge, one_page, open, open_with, rig, tiny_flash_next};
 
 #[test]
 fn the_cores_outputs_reach_every_chunk_of_a_span() {
@@ -77,5 +80,103 @@ fn rows_reach_the_cores_in_the_form_that_their_products_take() {
         |formats, bounds_pairs| on_cores(&shape.build(formats, 1), 20, bounds_pairs).iter().map(|call| call.1).max();
     assert!(matches!(largest_pair(Formats::PUBLISHED, true), Some(Some(126..=128))));
     assert!(matches!(largest_pair(Formats::PUBLISHED, false), Some(Some(200..))));
-    assert_eq!(largest_pair(Formats { gate_up: esker_quant::Format::F16, ..Formats::PUBLISHED }, true), Some(None));
+    assert_eq!(largest_pair(Formats { gate_up: Format::F16, ..Formats::PUBLISHED }, true), Some(None));
+}
+
+fn span_of(model: &Model, rows: usize) -> Step {
+    let (tokens, mut step) =
+        (Vec::from_iter((0..rows).map(|row| (row * 37 % model.vocabulary()) as u32)), Step::default());
+    step.push_run(&tokens, 0..rows, &[PageId(0)], StateId(0));
+    step
+}
+
+/// The residual after a span whose ops cannot overlap.
+fn op_by_op(gpu: &mut Gpu, model: &Model, rows: usize) -> Vec<f32> {
+    let (step, mut residual) = (span_of(model, rows), vec![0.0; rows * model.residual_width()]);
+    for (index, op) in forward(model, 0..model.layers.len()).into_iter().enumerate() {
+        let input = if index == 0 { Input::Embeddings } else { Input::Residual(&residual) };
+        gpu.run(&step, input, &[op], &mut []).and_then(|()| gpu.residual(&mut residual)).unwrap();
+    }
+    residual
+}
+
+/// The residual after a whole span, and its drawn row's logits.
+fn read_whole(gpu: &mut Gpu, model: &Model, rows: usize, wants_only_draws: bool) -> [Vec<f32>; 2] {
+    let step = Step { draws: vec![Draw::greedy(rows - 3)], wants_only_draws, ..span_of(model, rows) };
+    let ops = [forward(model, 0..model.layers.len()), vec![Op::Sample]].concat();
+    gpu.run(&step, Input::Embeddings, &ops, &mut [0]).unwrap();
+    let [mut residual, mut logits] = [rows * model.residual_width(), model.vocabulary()].map(|count| vec![0.0; count]);
+    gpu.residual(&mut residual).and_then(|()| gpu.logits(rows - 3..rows - 2, &mut logits)).unwrap();
+    [residual, logits]
+}
+
+/// The relative error of each row of so many values.
+fn errors(expected: &[f32], found: &[f32], width: usize) -> Vec<f32> {
+    let error = |(expected, found): (&[f32], &[f32])| {
+        let squares = expected.iter().zip(found).map(|(expected, found)| (expected - found).powi(2));
+        (squares.sum::<f32>() / expected.iter().map(|value| value * value).sum::<f32>()).sqrt()
+    };
+    expected.chunks(width).zip(found.chunks(width)).map(error).collect()
+}
+
+/// Takes far longer for many uses than the stand-in card for no expert. Notes each job's layer and expert.
+#[derive(Default)]
+struct Slow(Mutex<Vec<[usize; 2]>>);
+
+impl Cores for Slow {
+    fn run_experts(&self, misses: &Misses, out: &mut [f32]) {
+        self.0.lock().unwrap().extend(misses.jobs.iter().map(|job| [misses.weights.as_ptr().addr(), job.offset]));
+        std::thread::sleep(Duration::from_millis(if misses.inputs.len() > 100 { 40 } else { 0 }));
+        PlainCores.run_experts(misses, out);
+    }
+
+    fn bounds_pairs(&self) -> bool {
+        false
+    }
+
+    fn parallel(&self, count: usize, task: &(dyn Fn(usize) + Sync)) {
+        (0..count).for_each(task);
+    }
+
+    fn wake(&self) {}
+
+    fn rest(&self) {}
+}
+
+#[test]
+fn a_mixer_that_is_cut_for_slow_cores_gives_what_a_whole_one_does() {
+    const ROWS: usize = 100;
+    let hybrid = Shape { layers: 6, ..Shape::SMALL_HYBRID }.build(Formats::all(Format::F16), 1);
+    let flash = tiny_flash_next();
+    let last_two = flash.layers[flash.trunk_layers() - 2..][..2].iter().cycle().take(6).cloned().collect();
+    for model in [hybrid, Model { layers: last_two, draft: None, ..flash }] {
+        let (rig, capacity, cores) = (rig(86), one_page(&model, ROWS), Arc::new(Slow::default()));
+        let expected = op_by_op(&mut open(&rig, &model, &capacity, &caching(0, Some(0.0))).unwrap(), &model, ROWS);
+        let mut gpu = open_with(&rig, &model, &capacity, &caching(0, Some(0.0)), cores.clone()).unwrap();
+        // Timings decide, so a busy machine may need another try. The third mixer of each kind is the first to be cut.
+        let cuts_both_kinds = |_| {
+            cores.0.lock().unwrap().clear();
+            let [found, _] = read_whole(&mut gpu, &model, ROWS, false);
+            let errors = errors(&expected, &found, model.residual_width());
+            assert!(errors.iter().all(|&error| error < 0.002), "{errors:?}");
+            let jobs = cores.0.lock().unwrap();
+            let twice = jobs.iter().enumerate().filter(|&(index, job)| jobs[..index].contains(job));
+            BTreeSet::from_iter(twice.map(|(_, [layer, _])| layer)).len() == 2
+        };
+        assert!((0..5).any(cuts_both_kinds));
+    }
+}
+
+#[test]
+fn only_the_rows_from_a_draw_on_need_the_last_experts() {
+    for model in [Shape::SMALL_HYBRID.build(Formats::all(Format::F16), 1), tiny_flash_next()] {
+        for options in [Options::default(), caching(0, Some(0.0)), caching(3, Some(1.0))] {
+            let (rig, width) = (rig(86), model.residual_width());
+            let mut gpu = open(&rig, &model, &one_page(&model, 20), &options).unwrap();
+            let [[all, expected], [some, found]] = [false, true].map(|only| read_whole(&mut gpu, &model, 20, only));
+            let has_passed = errors(&all, &some, width).into_iter().map(|error| error < 0.002);
+            assert!(has_passed.eq((0..20).map(|row| row >= 17)), "{:?}", errors(&all, &some, width));
+            assert!(errors(&expected, &found, found.len())[0] < 0.002);
+        }
+    }
 }
