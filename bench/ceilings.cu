@@ -51,8 +51,9 @@ __global__ void multiply(int* out) {
 }
 
 // The same with a block format's scales: each result is multiplied by its row's and by its token's, as floats.
-// With HALVES, as in Q6_K, each 16 of a row's 32 values have a scale of their own.
-template <bool HALVES> __global__ void multiply_and_scale(int* out) {
+// With HALVES, as in Q6_K, each 16 of a row's 32 values have a scale of their own. Four weights serve 64 tokens, and take
+// DECODING integer instructions first. OFFSETS, as in Q4_K, are one more product for every four of these.
+template <bool HALVES, int DECODING = 0, bool OFFSETS = false> __global__ void multiply_and_scale(int* out) {
     float sums[IN_FLIGHT][4] = {}, total = 0;
     const float row_scale = __int_as_float(0x3a000000 + threadIdx.x), origin = -0x1.8p23f * row_scale, token_scale = 3 * row_scale;
     // All differ, or the compiler would copy them for each instruction.
@@ -61,6 +62,14 @@ template <bool HALVES> __global__ void multiply_and_scale(int* out) {
     for (int i = 0; i < 2 * IN_FLIGHT; i++) b[i / 2][i % 2] = a[0] * (77 + i);
 #pragma unroll 4
     for (int round = 0; round < PRODUCT_ROUNDS; round++, a[0]++) {
+#pragma unroll
+        for (int i = 0; i < 4 * DECODING; i++) asm volatile("prmt.b32 %0, %0, %1, 0x4321;" : "+r"(a[i % 4]) : "r"(b[0][0]));
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT && OFFSETS && round % 4 == 0; i++) {
+            asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+                : "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
+                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[i][0]), "r"(b[i][1]));
+        }
 #pragma unroll
         for (int i = 0; i < IN_FLIGHT; i++) {
             float scaled[4] = {origin, origin, origin, origin};
@@ -210,6 +219,8 @@ void measure(int sms) {
     std::printf("%d multiprocessors: VRAM %.0f GB/s; the link %.1f by a copy and %.1f by a kernel; %.0f TMAC/s, %.0f with scales, or %.0f with two\n", sms,
                 gbs(on_card, bytes), 4 * round_bytes / 1e9 / copy, gbs(in_ram, 4 * round_bytes), tmacs(multiply),
                 tmacs(multiply_and_scale<false>), tmacs(multiply_and_scale<true>));
+    std::printf("  TMAC/s with decoding like Q4_K's %.0f, Q5_K's %.0f, IQ4_NL's and IQ3_XXS's %.0f, and IQ2_S's %.0f\n", tmacs(multiply_and_scale<false, 1, true>),
+                tmacs(multiply_and_scale<false, 3, true>), tmacs(multiply_and_scale<false, 5>), tmacs(multiply_and_scale<true, 5>));
     const double billions = 4.0 * sms * THREADS * PRODUCT_ROUNDS * IN_FLIGHT / 1e9;
     std::printf("  %.0f billion integer operations a second, or %.0f billion look-ups\n",
                 2 * billions / least_seconds([&] { integers<<<4 * sms, THREADS>>>((int*)on_card); }),
