@@ -61,7 +61,7 @@ template <bool HALVES, int DECODING = 0, bool OFFSETS = false> __global__ void m
     for (int j = 0; j < 4; j++) a[j] = threadIdx.x * (0x01234567u + j), starts[j] = 0x4b400000 + threadIdx.x + j;
     for (int i = 0; i < 2 * IN_FLIGHT; i++) b[i / 2][i % 2] = a[0] * (77 + i);
 #pragma unroll 4
-    for (int round = 0; round < PRODUCT_ROUNDS; round++, a[0]++) {
+    for (int round = 0; round < PRODUCT_ROUNDS; round++, a[0]++, a[2] += HALVES) {
 #pragma unroll
         for (int i = 0; i < 4 * DECODING; i++) asm volatile("prmt.b32 %0, %0, %1, 0x4321;" : "+r"(a[i % 4]) : "r"(b[0][0]));
 #pragma unroll
@@ -79,7 +79,7 @@ template <bool HALVES, int DECODING = 0, bool OFFSETS = false> __global__ void m
                 if (HALVES) {
                     asm volatile("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%7,%8,%9,%10};"
                         : "=r"(dots[0]), "=r"(dots[1]), "=r"(dots[2]), "=r"(dots[3])
-                        : "r"(a[0]), "r"(a[1]), "r"(b[i][h]), "r"(starts[0]), "r"(starts[1]), "r"(starts[2]), "r"(starts[3]));
+                        : "r"(a[2 * h]), "r"(a[2 * h + 1]), "r"(b[i][h]), "r"(starts[0]), "r"(starts[1]), "r"(starts[2]), "r"(starts[3]));
                 } else {
                     asm volatile("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%10,%11,%12,%13};"
                         : "=r"(dots[0]), "=r"(dots[1]), "=r"(dots[2]), "=r"(dots[3])
