@@ -9,7 +9,7 @@ use esker_quant::Format;
 
 use super::activations::safe_run;
 use super::spans::{Scratch, Stage, Staged, stage};
-use super::{Inputs, Product, Span, spans_in};
+use super::{MOST_INPUTS, Product, Span, spans_in};
 use crate::formats::columns::{self, Columns, HasColumns, MAX_LANES, Turner, with_columns};
 use crate::formats::{BLOCK_VALUES, Decoder, has_book};
 use crate::simd::{Level, Simd, Trickle, dispatch, prefetch_bytes, unroll};
@@ -76,6 +76,9 @@ pub unsafe fn multiply(level: Level, format: Tiling, product: Product<'_>, unpac
     let turned_bytes = if format.unpack.is_some() { row_bytes } else { spans * size_of::<Staged>() };
     let steps = [2 * turned_bytes / 16, inputs.len() * weights.cols / BLOCK_VALUES];
     let (data, mut scratch) = (weights.bytes_of(first_row..weights.rows), Scratch::new());
+    let mut starts = [std::ptr::null(); MOST_INPUTS];
+    let starts = &mut starts[..inputs.len()];
+    starts.iter_mut().enumerate().for_each(|(input, start)| *start = inputs.spans(input, spans));
     prefetch_bytes(data.as_ptr(), height.min(out.width()) * row_bytes);
     for first in (0..out.width()).step_by(height) {
         let rows = height.min(out.width() - first);
@@ -93,7 +96,7 @@ pub unsafe fn multiply(level: Level, format: Tiling, product: Product<'_>, unpac
                 }
             };
             // SAFETY: passed on from the caller.
-            ahead = unsafe { pass(level, Pass { panel, inputs, span, blocks }, sums, ahead) };
+            ahead = unsafe { pass(level, Pass { panel, inputs: starts, span, blocks }, sums, ahead) };
         }
         for (input, sums) in sums.chunks_exact(height).enumerate() {
             // SAFETY: the caller owns `out`.
@@ -153,7 +156,8 @@ fn unpack_staged<S: Simd>(
 #[derive(Clone, Copy)]
 struct Pass<'a> {
     panel: &'a [u8],
-    inputs: Inputs<'a>,
+    /// Each one's first span.
+    inputs: &'a [*const Span],
     span: usize,
     blocks: usize,
 }
@@ -204,9 +208,9 @@ unsafe fn add_tile<S: Simd, const RUN: usize, const HALF_SCALES: bool, const INP
 ) {
     let sides: &[Columns<S>; 2] = from_bytes(&panel[..size_of::<[Columns<S>; 2]>()]);
     let mut x = [const { &Span::ZERO }; INPUTS];
-    for (input, x) in (first..).zip(&mut x) {
+    for (input, x) in inputs[first..first + INPUTS].iter().zip(&mut x) {
         // SAFETY: the input has this span, and nobody writes it.
-        *x = unsafe { &*inputs.spans(input, span + 1).add(span) };
+        *x = unsafe { &*input.add(span) };
     }
     let mut own = *sums;
     for block in 0..blocks.min(8) {

@@ -10,8 +10,7 @@ use crate::kernels::vector::GRAIN;
 use crate::kernels::{Inputs, Operand, Product, Regime, Span, Weights, spans_in};
 use crate::memory::{Buffer, Grid};
 
-/// Enough to make unpacking a panel cheap, and few enough that their spans stay in a core's caches.
-pub const INPUTS_PER_TASK: usize = 256;
+pub const INPUTS_PER_TASK: usize = crate::kernels::MOST_INPUTS;
 
 /// Starting a product's streams and letting them run dry takes about as long as reading this much.
 const START_BYTES: usize = 4 << 10;

@@ -12,8 +12,8 @@ const PRODUCT_BYTES: usize = 4;
 #[derive(Clone, Copy)]
 pub struct Trickle {
     next: *const u8,
-    turn_bytes: u32,
-    product_bytes: u32,
+    /// For a turn in the low half, and for a product in the high one. With only two fields it is passed in registers.
+    bytes: u32,
 }
 
 impl Trickle {
@@ -21,19 +21,24 @@ impl Trickle {
     pub fn new(bytes: &[u8], [turns, products]: [usize; 2], lanes: usize) -> Self {
         let product_bytes = (bytes.len() / (PRODUCTS_A_TURN * turns + products)).min(PRODUCT_BYTES * lanes);
         let turn_bytes = (bytes.len() - products * product_bytes).div_ceil(turns).min(TURN_BYTES * lanes);
-        Self { next: bytes.as_ptr(), turn_bytes: turn_bytes as u32, product_bytes: product_bytes as u32 }
+        Self { next: bytes.as_ptr(), bytes: (turn_bytes | product_bytes << 16) as u32 }
+    }
+
+    #[inline(always)]
+    fn steps(self) -> [usize; 2] {
+        [self.bytes as u16 as usize, self.bytes as usize >> 16]
     }
 
     #[inline(always)]
     pub fn after_turn<S: Simd>(&mut self) {
         prefetch_bytes(self.next, TURN_BYTES * S::LANES);
-        self.next = self.next.wrapping_add(self.turn_bytes as usize);
+        self.next = self.next.wrapping_add(self.steps()[0]);
     }
 
     #[inline(always)]
     pub fn after_products<S: Simd>(&mut self, count: usize) {
         prefetch_bytes(self.next, count * PRODUCT_BYTES * S::LANES);
-        self.next = self.next.wrapping_add(count * self.product_bytes as usize);
+        self.next = self.next.wrapping_add(count * self.steps()[1]);
     }
 }
 
@@ -43,10 +48,7 @@ mod tests {
 
     #[test]
     fn turns_take_over_what_few_products_cannot_fetch() {
-        let shares = |bytes, products| {
-            let trickle = Trickle::new(&vec![0; bytes], [100, products], 16);
-            [trickle.turn_bytes, trickle.product_bytes]
-        };
+        let shares = |bytes, products| Trickle::new(&vec![0; bytes], [100, products], 16).steps();
         assert_eq!([shares(24_000, 400), shares(24_000, 100), shares(0, 100)], [[80, 40], [176, 64], [0, 0]]);
     }
 }
