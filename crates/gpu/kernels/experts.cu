@@ -243,7 +243,6 @@ struct RouteParameters {
     const float* logits;
     u32* chosen;
     float* weights;
-    u32* on_cores;
     u32 logits_stride, rows;
 };
 
@@ -253,7 +252,7 @@ extern "C" __global__ void __launch_bounds__(128) route(const RouteParameters p)
     if (row >= p.rows) return;
     const Pick pick = pick_experts(p.logits + (u64)row * p.logits_stride, USED);
     const u32 use = row * USED + pick.rank;
-    if (pick.rank < USED) p.chosen[use] = pick.expert, p.weights[use] = pick.weight, p.on_cores[use] = 0;
+    if (pick.rank < USED) p.chosen[use] = pick.expert, p.weights[use] = pick.weight;
 }
 
 struct GroupParameters {
@@ -289,7 +288,7 @@ extern "C" __global__ void __launch_bounds__(1024) group(const GroupParameters p
 struct CombineParameters {
     const float* outputs;       // a row for each use
     const float* core_outputs;
-    const u32* on_cores;
+    const u32* on_cores;  // null in a prompt
     const float* weights;
     const float* shared_output; // null without a shared expert
     const float* shared_logit;
@@ -333,7 +332,7 @@ extern "C" __global__ void __launch_bounds__(128) combine(const CombineParameter
     float weights[USED];
 #pragma unroll
     for (int rank = 0; rank < USED; rank++) {
-        u32 use = row * USED + rank, place = __ldcg(p.on_cores + use);
+        u32 use = row * USED + rank, place = p.on_cores ? __ldcg(p.on_cores + use) : 0;
         sources[rank] = place ? p.core_outputs + (u64)(place - 1) * WIDTH : p.outputs + (u64)use * WIDTH;
         weights[rank] = __ldcg(p.weights + use);
     }

@@ -53,7 +53,7 @@ scratch! {
     chosen,
     /// For the span: each use's weight.
     weights,
-    /// For the span: 1 + a use's place among the cores' outputs in a decode step, or else 0.
+    /// In decode steps: 1 + a use's place among the cores' outputs, or else 0.
     on_cores,
     /// From here on, for a chunk. The result of a block's first product, and in a prompt all of its later ones too.
     first,

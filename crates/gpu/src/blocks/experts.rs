@@ -155,7 +155,7 @@ impl ExpertBlock {
     pub fn scratch(&self, extent: Extent, decoding: bool) -> Scratch<usize> {
         let (Extent { span, chunk }, uses) = (extent, extent.chunk * self.used);
         let guessed_bytes = self.guessed_bytes.filter(|_| decoding);
-        let sample_bytes = Rows::bytes(chunk, self.router.outputs()) + 12 * uses;
+        let sample_bytes = Rows::bytes(chunk, self.router.outputs()) + 8 * uses;
         let [first, second, shared_hidden, shared_output] =
             if decoding { self.buffer_bytes(chunk) } else { [self.prompt_layout(chunk)[4].max(sample_bytes), 0, 0, 0] };
         let own = Scratch {
@@ -164,7 +164,7 @@ impl ExpertBlock {
             router: Rows::bytes(span, self.router.outputs()),
             chosen: 4 * span * self.used,
             weights: 4 * span * self.used,
-            on_cores: 4 * span * self.used,
+            on_cores: if decoding { 4 * span * self.used } else { 0 },
             first,
             second,
             shared_hidden,
@@ -278,9 +278,9 @@ impl ExpertBlock {
 
     /// Routes a chunk of a prompt.
     pub fn route(&self, queue: &Queue, pass: &Pass) -> Result<()> {
-        let Scratch { chosen, weights, on_cores, .. } = pass.scratch;
+        let Scratch { chosen, weights, .. } = pass.scratch;
         self.reader.read(queue, pass)?;
-        let lists = [chosen, weights, on_cores].map(|list| self.own_uses(pass, list));
+        let lists = [chosen, weights].map(|list| self.own_uses(pass, list));
         self.pick(queue, pass, self.reader.input(pass), self.logits(pass), lists)
     }
 
@@ -290,23 +290,17 @@ impl ExpertBlock {
         let (input, apart) = (earlier.reader.input(span), span.rows.div_ceil(chunk.min(FORESEEN_ROWS)));
         let sample = Pass { rows: span.rows.div_ceil(apart), ..*span };
         let (logits, uses) = (Rows::new(span.scratch.first, self.router.outputs()), sample.rows * self.used);
-        let lists = [0, 1, 2].map(|list| logits.skip_rows(sample.rows).skip_values(list * uses).address);
+        let lists = [0, 1].map(|list| logits.skip_rows(sample.rows).skip_values(list * uses).address);
         self.pick(queue, &sample, Rows { stride: apart * input.stride, ..input }, logits, lists)?;
         Ok((lists[0], sample.rows))
     }
 
-    fn pick(&self, queue: &Queue, pass: &Pass, input: Rows, logits: Rows, lists: [u64; 3]) -> Result<()> {
+    fn pick(&self, queue: &Queue, pass: &Pass, input: Rows, logits: Rows, lists: [u64; 2]) -> Result<()> {
         self.router.prepare(queue, &pass.scratch, input, pass.rows)?;
         self.router.run(queue, &pass.scratch, input, pass.rows, None, logits.into())?;
-        let ([chosen, weights, on_cores], logits_stride) = (lists, logits.stride as u32);
-        let parameters = RouteParameters {
-            logits: logits.address,
-            chosen,
-            weights,
-            on_cores,
-            logits_stride,
-            rows: pass.rows as u32,
-        };
+        let ([chosen, weights], logits_stride) = (lists, logits.stride as u32);
+        let parameters =
+            RouteParameters { logits: logits.address, chosen, weights, logits_stride, rows: pass.rows as u32 };
         queue.launch(self.kernels.route, [pass.rows.div_ceil(4), 1], 128, Start::AfterEarlier, &parameters)
     }
 
@@ -384,7 +378,7 @@ impl ExpertBlock {
             ahead_bytes,
             outputs: outputs.address,
             core_outputs: wiring.core_outputs,
-            on_cores: self.own_uses(pass, pass.scratch.on_cores),
+            on_cores: if pass.decoding { self.own_uses(pass, pass.scratch.on_cores) } else { 0 },
             weights: self.own_uses(pass, pass.scratch.weights),
             shared_output: if self.shared.is_some() { shared_output.address } else { 0 },
             shared_logit: logits.skip_values(self.count).address,

@@ -65,7 +65,6 @@ pub struct RouteParameters {
     pub logits: u64,
     pub chosen: u64,
     pub weights: u64,
-    pub on_cores: u64,
     pub logits_stride: u32,
     pub rows: u32,
 }
@@ -137,11 +136,11 @@ mod tests {
             let queue = catalog.into_queue(Stream::new(&context).unwrap(), &kernels, 0).unwrap();
             let mut random = Random::new(1);
             let all = Vec::from_iter((0..ROWS * experts).map(|at| logit(at / experts, at % experts, &mut random)));
-            let buffers = [(); 4].map(|()| DeviceBuffer::new(&context, 4 * all.len()).unwrap());
-            let [logits, chosen, weights, on_cores] = buffers.each_ref().map(DeviceBuffer::address);
+            let buffers = [(); 3].map(|()| DeviceBuffer::new(&context, 4 * all.len()).unwrap());
+            let [logits, chosen, weights] = buffers.each_ref().map(DeviceBuffer::address);
             queue.stream.upload(logits, &all).unwrap();
             let (logits_stride, rows) = (experts as u32, ROWS as u32);
-            let parameters = RouteParameters { logits, chosen, weights, on_cores, logits_stride, rows };
+            let parameters = RouteParameters { logits, chosen, weights, logits_stride, rows };
             queue.launch(route, [ROWS / 4, 1], 128, Start::AfterEarlier, &parameters).unwrap();
             let (mut picks, mut shares) = (vec![0u32; ROWS * used], vec![0f32; ROWS * used]);
             queue.stream.download(&mut picks, chosen).unwrap();
