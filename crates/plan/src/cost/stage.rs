@@ -21,6 +21,9 @@ const LOOKUP_COST: f64 = 2.0;
 const EXPERT_SPEED: f64 = 0.92;
 const ATTENTION_SPEED: f64 = 1.0;
 const SPARSE_ATTENTION_SPEED: f64 = 0.24;
+/// The usual staging area, in layers' missing experts. It is between 1 and 2.
+const STAGED_LAYERS: f64 = 1.3;
+
 /// The cores' attention over pages in RAM, against their products in a prompt.
 const CORE_ATTENTION_SPEED: f64 = 0.3;
 /// What the last, part-filled tile of an expert that a chunk uses costs beyond its rows, in rows. Most of it is decoding.
@@ -126,15 +129,15 @@ impl StageCosts {
         if room >= self.work.expert_bytes { 1.0 } else { room / self.work.expert_bytes }.clamp(0.0, self.most_cached)
     }
 
-    /// The same while reading. Two staging areas, each for all that a layer lacks, push more experts out.
+    /// The same while reading. The staging area pushes more experts out. It is for all that a layer lacks, and part of the next one's.
     fn reading_share(&self, rows: f64, depth: f64) -> f64 {
         let Work { expert_bytes, expert_layers, .. } = self.work;
         let scratch = rows * self.span_row_bytes + rows.min(self.chunk) * self.chunk_row_bytes;
-        let (room, areas) = (self.room(depth) - scratch, 2.0 * expert_bytes / expert_layers);
+        let (room, area) = (self.room(depth) - scratch, STAGED_LAYERS * expert_bytes / expert_layers);
         let share = if room >= expert_bytes || expert_layers == 0.0 {
             1.0
-        } else if room > areas {
-            (room - areas) / (expert_bytes - areas)
+        } else if room > area {
+            (room - area) / (expert_bytes - area)
         } else {
             0.0
         };
