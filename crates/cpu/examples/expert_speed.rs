@@ -206,18 +206,24 @@ fn main() -> Result<(), Box<dyn Error>> {
         {
             let (read, one_use) =
                 (expert.len() as f64 / ceiling, (3 * layer.gate.rows * layer.gate.cols) as f64 / peak);
+            // One expert again and again stays in the caches, so this is arithmetic alone.
+            let cached = expert_time(&workers, &layer, &pool[..expert.len()], &mut 0, [48, 1], true) / 48.0;
+            let decoding = cached - one_use;
             let cells = SPAN_USES.map(|uses| {
                 let count = (512 / uses).min(48);
                 let each = expert_time(&workers, &layer, &pool, &mut next, [count, uses], true) / count as f64;
-                format!("{:.0} ({:.0}%)", 1e6 * each, 100.0 * read.max(uses as f64 * one_use) / each)
+                let [plain, decoded] = [0.0, decoding].map(|it| 100.0 * read.max(it + uses as f64 * one_use) / each);
+                format!("{:.0} ({plain:.0}%, {decoded:.0}%)", 1e6 * each)
             });
-            span_lines.push(format!("| {name} | {:.0} | {:.2} | {} |", 1e6 * read, 1e6 * one_use, cells.join(" | ")));
+            let [read, one_use, decoding] = [read, one_use, decoding].map(|seconds| 1e6 * seconds);
+            span_lines.push(format!("| {name} | {read:.0} | {one_use:.2} | {decoding:.0} | {} |", cells.join(" | ")));
         }
     }
     let uses = SPAN_USES.map(|uses| uses.to_string()).join(" | ");
     println!(
-        "\n| In a span: µs for an expert, and the share of the ceiling | A plain read | A use's plain products | {uses} |"
+        "\n| In a span: µs for an expert, and the share of the ceiling without and with decoding | A plain read \
+         | A use's plain products | Decoding | {uses} |"
     );
-    println!("{}|\n{}", "|---".repeat(3 + SPAN_USES.len()), span_lines.join("\n"));
+    println!("{}|\n{}", "|---".repeat(4 + SPAN_USES.len()), span_lines.join("\n"));
     Ok(())
 }
