@@ -1,6 +1,8 @@
 //! Each card's memory, products and link.
 
 use std::sync::Barrier;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Instant;
 
 use esker_device::Result;
 use esker_gpu::Trial;
@@ -122,15 +124,35 @@ impl Uploads {
         Ok(Self { stream: Stream::new(context)?, from, to })
     }
 
-    fn gbs(&self) -> Result<f64> {
-        speed(1e9, |copies| {
-            for _ in 0..copies {
-                // SAFETY: nothing writes the buffer, and freeing it waits for the card.
-                unsafe { self.stream.upload_async(self.to.address(), self.from.host(), COPY_BYTES) }?;
-            }
-            self.stream.synchronize().map(|()| copies * COPY_BYTES)
-        })
+    /// Gives their bytes.
+    fn copy(&self, copies: usize) -> Result<usize> {
+        for _ in 0..copies {
+            // SAFETY: nothing writes the buffer, and freeing it waits for the card.
+            unsafe { self.stream.upload_async(self.to.address(), self.from.host(), COPY_BYTES) }?;
+        }
+        self.stream.synchronize().map(|()| copies * COPY_BYTES)
     }
+
+    fn gbs(&self) -> Result<f64> {
+        speed(1e9, |copies| self.copy(copies))
+    }
+}
+
+/// The GB/s that `read` gives while the card copies from RAM all the time, and those of the copies with them.
+pub fn beside_uploads(context: &Context, read: impl FnOnce() -> Result<f64>) -> Result<f64> {
+    let (uploads, is_over) = (Uploads::new(context)?, AtomicBool::new(false));
+    std::thread::scope(|scope| {
+        let copying = scope.spawn(|| -> Result<f64> {
+            let (start, mut bytes) = (Instant::now(), uploads.copy(1)?);
+            while !is_over.load(Relaxed) {
+                bytes += uploads.copy(2)?;
+            }
+            Ok(bytes as f64 / start.elapsed().as_secs_f64() / 1e9)
+        });
+        let own = read();
+        is_over.store(true, Relaxed);
+        Ok(rounded(copying.join().expect("timing does not panic")? + own?))
+    })
 }
 
 /// Slots may share lanes. Gives what all links carry together, in GB/s.

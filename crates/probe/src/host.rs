@@ -26,14 +26,14 @@ const POOL_BYTES: [usize; 2] = [128 << 20, 768 << 20];
 const EXPERTS_AT_ONCE: usize = 4;
 const PROMPT_ROWS: usize = 16;
 
-/// The RAM's GB/s, what each core does, and the GB/s at which all stage experts for `card`. Together the workers are
+/// The RAM's GB/s for the cores and the link of `card` together, what each core does, and the GB/s at which all stage experts for it. Together the workers are
 /// like so many fast `cores`.
 pub fn measure(workers: &Workers, cores: f64, card: Option<&Context>) -> Result<(f64, CoreSpeeds, Option<f64>)> {
     let available = esker_os::ram().map_or(usize::MAX, |ram| ram.available);
     let bytes = (workers.threads() * POOL_BYTES_PER_THREAD).min(available / 4).clamp(POOL_BYTES[0], POOL_BYTES[1]);
     let mut pool = spread_over_nodes(workers, bytes)?;
     workers.wake();
-    let measured = measure_in(workers, cores, &mut pool).map(|(reading, per_core)| {
+    let measured = measure_in(workers, cores, &mut pool, card).map(|(reading, per_core)| {
         let staging = card.and_then(|card| esker_gpu::staging_speed(card, workers, &pool).ok());
         (reading, per_core, staging.map(|speed| rounded(speed / 1e9)))
     });
@@ -51,10 +51,13 @@ fn spread_over_nodes(workers: &Workers, bytes: usize) -> Result<HugeBuffer> {
     Ok(pool)
 }
 
-fn measure_in(workers: &Workers, cores: f64, pool: &mut [u8]) -> Result<(f64, CoreSpeeds)> {
+fn measure_in(workers: &Workers, cores: f64, pool: &mut [u8], card: Option<&Context>) -> Result<(f64, CoreSpeeds)> {
     let per_core = |speed: f64| rounded(speed / cores);
     let plain = Layer::fill(Format::Q4_K, pool);
-    let (reading, expert_bytes) = (plain.reading_gbs(workers)?, plain.experts.expert_bytes());
+    let (alone, expert_bytes) = (plain.reading_gbs(workers)?, plain.experts.expert_bytes());
+    // Few threads cannot keep the RAM busy.
+    let beside_link = card.map(|card| crate::cards::beside_uploads(card, || plain.reading_gbs(workers))).transpose()?;
+    let reading = alone.max(beside_link.unwrap_or(0.0));
     let (one_row, many_rows) = (plain.gmacs(workers, 1)?, plain.gmacs(workers, PROMPT_ROWS)?);
     let stream_gbs = one_row * expert_bytes as f64 / WEIGHTS as f64;
     let further_rows = (PROMPT_ROWS - 1) as f64 / (PROMPT_ROWS as f64 / many_rows - 1.0 / one_row.max(many_rows / 8.0));

@@ -84,7 +84,6 @@ impl Probe<'_> {
             version: rig::VERSION,
             os: if cfg!(windows) { Os::Windows } else { Os::Linux },
             cpu: Cpu { per_core: Some(per_core), ..cpu },
-            // Few threads cannot keep the RAM busy.
             ram: Ram {
                 gib: 0.0,
                 bandwidth_gbs: reading.max(links),
