@@ -5,22 +5,34 @@ use crate::guesses::{USUAL_CHANCE, crowded};
 use crate::shape::Work;
 use crate::share::{MOST_USED, MissCosts};
 
-/// A flag's way to the host and back, and the cores' start and end. Measured with 8 Xeon threads.
-pub(super) const CORE_START_SECONDS: f64 = 25e-6;
+/// A flag's way to the host and back, and the cores' start and end, less what they gain by preparing guessed experts.
+/// Fitted to 8 Xeon threads.
+pub(super) const CORE_START_SECONDS: f64 = 15e-6;
 
 /// The host's calls that start a peer, which hold the cores up too, and the latency of its two copies. Not measured.
 const PEER_CALL_SECONDS: f64 = 15e-6;
 const PEER_COPY_SECONDS: f64 = 15e-6;
 
-/// An expert's first use in a prompt against one in a decode step: a few rows cost more each than many do. Fitted to reads
-/// of 128 tokens behind a slow link.
-const FIRST_USE_IN_PROMPT: f64 = 1.3;
+/// Reading an expert in a prompt against reading it in a decode step. Fitted to reads of 128 tokens behind a slow link.
+const FIRST_USE_IN_PROMPT: f64 = 1.25;
 
-/// A further use in tiles against the probe's, which are dot products. Starts on an H200's Xeon measured about 0.45.
+/// A further use in a span, with its sum, against the probe's, which are dot products. Fitted to reads behind a slow link.
 const FURTHER_USE_IN_PROMPT: f64 = 0.5;
 
 /// Of a prompt's misses, for the load that their uses put on RAM. The true share would make faster cores look worse.
 const USUAL_CORE_SHARE: f64 = 0.4;
+
+/// For the host to share a layer's misses out and to queue its work, while the link or the cores wait. Fitted to short reads.
+const SHARING_SECONDS: f64 = 200e-6;
+
+/// The cores wait for their rounded rows to come, and for the last sums to go: for this share of the time of all sums.
+const WAIT_FOR_ROWS: f64 = 0.5;
+
+/// What the cores' [late part](crate::parts) gains, as a share of the card's time for a layer without its experts.
+const LATE_SHARE: f64 = 0.25;
+
+/// Of the card's products for a layer's experts, the share in which the cores stage no guesses since they run their own.
+const UNSTAGED_SHARE: f64 = 0.5;
 
 /// The share of a guessed expert's copy that the card waits for all the same. Fitted to reads of 8,192 tokens.
 const UNHIDDEN_SHARE: f64 = 0.05;
@@ -174,9 +186,10 @@ pub struct PromptMisses {
     used: f64,
     further_uses: f64,
     costs: MissCosts,
+    first_use: f64,
     unpinned: f64,
     ram_seconds: f64,
-    /// What a use adds to the cores' time, since the link and they both wait while its row comes back.
+    /// What a use on the cores adds to the link's time, since its row comes back.
     return_seconds: f64,
     /// For the used experts that only the disk holds. The card waits for all of them.
     pub disk_seconds: f64,
@@ -201,23 +214,26 @@ impl PromptMisses {
             used,
             further_uses,
             costs: miss_costs(work, link.min(host.ram), host),
+            first_use: host.first_use(FIRST_USE_IN_PROMPT * work.expert_bytes, work.lookup_weights) / work.experts,
             unpinned: 1.0 - host.pinned,
-            return_seconds: own_rows * work.use_bytes / work.expert_layers / link,
+            return_seconds: own_rows * work.use_bytes / 2.0 / work.expert_layers / link,
             ram_seconds: (work.expert_bytes / work.experts + core_uses * use_bytes) / host.ram,
         }
     }
 
     /// The seconds that the card waits once the routing is known, and the seconds for which the cores or RAM are busy.
     /// `busy` is the card's own time for the layer, in which the link brings the likeliest experts. With all
-    /// experts pinned, the cores go on for `overlap` of that.
+    /// experts pinned, the cores go on for `overlap` of that, and for part of the rest.
     pub fn expect(&self, busy: f64, overlap: f64) -> [f64; 2] {
         let MissCosts { link, staging, link_fraction, .. } = self.costs;
         // Pinned experts cross while others are staged.
         let each = link.max(self.unpinned * staging);
-        let guesses = if self.costs.may_copy_ahead() { (busy / each).min(self.missing) } else { 0.0 };
+        let window = busy - UNSTAGED_SHARE * self.unpinned * overlap;
+        let guesses = if self.costs.may_copy_ahead() { (window / each).min(self.missing) } else { 0.0 };
         // The guesses are the most used.
         let left = (self.missing * self.used - guesses).max(0.0);
-        let [mut wait, mut cores] = self.share(left, self.unpinned, overlap * (1.0 - self.unpinned));
+        let [mut wait, mut cores] =
+            self.share(left, self.unpinned, (overlap + LATE_SHARE * (busy - overlap)) * (1.0 - self.unpinned));
         if link_fraction.is_none() && self.unpinned > 0.0 {
             // Or the cores run the unpinned ones, whatever their uses, and the link has only the others.
             let unpinned = left * self.unpinned * self.core_seconds(left).iter().sum::<f64>();
@@ -225,16 +241,20 @@ impl PromptMisses {
             (wait, cores) = (wait.min(other_wait), cores.min(other_cores));
         }
         let host = (cores + guesses * self.unpinned * staging).max((left + guesses) * self.ram_seconds);
-        [wait + UNHIDDEN_SHARE * guesses * each, host]
+        [wait + UNHIDDEN_SHARE * guesses * each + SHARING_SECONDS * (1.0 - self.unpinned), host]
     }
 
-    /// For the cores to run the mean of the least used experts, so many of which are `left`: its first use, and all its
-    /// further ones.
+    /// Of the least used experts, so many of which are `left`: their mean's further uses.
+    fn further_uses(&self, left: f64) -> f64 {
+        self.further_uses * left / (self.missing * self.used).max(f64::EPSILON)
+    }
+
+    /// For the cores to run that mean: its first use, and all its further ones.
     fn core_seconds(&self, left: f64) -> [f64; 2] {
-        let further_uses = self.further_uses * left / (self.missing * self.used).max(f64::EPSILON);
+        let sending = WAIT_FOR_ROWS * self.return_seconds;
         [
-            FIRST_USE_IN_PROMPT * self.costs.core_first_use + self.return_seconds,
-            further_uses * (FURTHER_USE_IN_PROMPT * self.costs.core_further_use + self.return_seconds),
+            self.first_use + sending,
+            self.further_uses(left) * (FURTHER_USE_IN_PROMPT * self.costs.core_further_use + sending),
         ]
     }
 
@@ -243,13 +263,18 @@ impl PromptMisses {
         let ([first, further], staging) = (self.core_seconds(left), unpinned * self.costs.staging);
         let link = self.costs.link.max(staging);
         // The cores take the least used share x of those, which has x + further_uses x² uses for each expert left.
-        let root = |a: f64, b: f64, c: f64| 2.0 * c / (b + (b * b + 4.0 * a * c).sqrt());
+        let (spared, returned) = (link - self.return_seconds, self.further_uses(left) * self.return_seconds);
+        let root = |a: f64, b: f64, c: f64| 2.0 * c / (b + (b * b + 4.0 * a * c).max(0.0).sqrt());
         let lead = link - staging + overlap / left.max(f64::EPSILON);
-        let balanced = if lead > 0.0 { root(further, first + link - staging, lead) } else { 0.0 };
+        let balanced = if lead > 0.0 { root(further - returned, first + spared - staging, lead) } else { 0.0 };
+        // Beyond this share an expert's sums take the link longer than its weights.
+        let useful = spared / (2.0 * returned);
         let lightest = (staging - first) / (2.0 * further);
-        let x = self.costs.link_fraction.map_or(balanced.max(lightest), |fraction| 1.0 - fraction).min(1.0);
+        let best = balanced.max(lightest).min(useful).max(0.0);
+        let x = self.costs.link_fraction.map_or(best, |fraction| 1.0 - fraction).min(1.0);
         let cores = left * (x * first + x * x * further + (1.0 - x) * staging);
-        [(cores.max(left * self.ram_seconds) - overlap).max(left * (1.0 - x) * link), cores]
+        let over_link = left * (link - x * spared + x * x * returned);
+        [(cores.max(left * self.ram_seconds) - overlap).max(over_link), cores]
     }
 }
 
