@@ -89,6 +89,19 @@ DEVICE u32 add_byte_times(u32 sum, u32 word, int i, u32 factor) {
 // Seven sign bits and the eighth that makes their count even.
 DEVICE u32 even_signs(u32 bits) { return (bits & 127) | (__popc(bits & 127) & 1) << 7; }
 
+// `with_signs`, for seven bits and no more, which `even_signs` would complete.
+DEVICE u32 with_even_signs(u32 word, u32 seven, int half) {
+#ifdef __HIP__
+    return with_signs(word, even_signs(seven), half);
+#else
+    // Copies of the seven, side by side, bring another of them to the top of each byte.
+    return negated(word, ptx::prmt(half ? seven * 0x20408u + ((u32)__popc(seven) << 31) : seven * 0x10204080u, 0, 0xba98));
+#endif
+}
+
+// The compiler would put a constant into a register anew for each permute. It cannot know that blocks have one dimension.
+DEVICE u32 kept(u32 constant) { return constant + threadIdx.y; }
+
 // The low (h = 0) or high nibbles of `word`, through a table of 16 bytes.
 template <u32 T0, u32 T1, u32 T2, u32 T3> DEVICE u32 look_up(u32 word, int h) {
 #ifdef __HIP__
@@ -96,8 +109,8 @@ template <u32 T0, u32 T1, u32 T2, u32 T3> DEVICE u32 look_up(u32 word, int h) {
     return rdna::perm(rdna::perm(T3, T2, low), rdna::perm(T1, T0, low), pick);
 #else
     u32 low = word & 0x77777777u, pick = 0x32103210u | (word & 0x88888888u) >> 1;
-    u32 first = __byte_perm(__byte_perm(T0, T1, low), __byte_perm(T2, T3, low), pick);
-    u32 second = __byte_perm(__byte_perm(T0, T1, low >> 16), __byte_perm(T2, T3, low >> 16), pick >> 16);
+    u32 first = ptx::prmt(ptx::prmt(kept(T0), T1, low), ptx::prmt(kept(T2), T3, low), pick);
+    u32 second = ptx::prmt(ptx::prmt(kept(T0), T1, low >> 16), ptx::prmt(kept(T2), T3, low >> 16), pick >> 16);
     return __byte_perm(first, second, h ? 0x7531 : 0x6420);
 #endif
 }
@@ -351,8 +364,10 @@ struct IQ2_S : Block<256, 82, 64, false, 8192> {
 struct IQ3_XXS : Block<256, 98, 0, false, 1024> {
     DEVICE u32 seven_signs(int s, int l) const { return word_at(66 + 4 * s) >> 7 * l & 127; }
     DEVICE u32 rows(int s, int h) const { return word_at(2 + 8 * s, h); }
-    DEVICE u32 word(int s, int h, int t) const {
-        return with_signs(book_word(byte_of(rows(s, h), t)), even_signs(seven_signs(s, 2 * h + t / 2)), t & 1);
+
+    // In a book whose rows are APART bytes apart, from byte `first` on.
+    template <u32 APART = 4> DEVICE u32 word(int s, int h, int t, u32 first = 0) const {
+        return with_even_signs(*(const u32*)(book + add_byte_times(first, rows(s, h), t, APART)), seven_signs(s, 2 * h + t / 2), t & 1);
     }
     DEVICE float scale(int s, int) const { return half_at(0) * (0.25f + 0.5f * (float)(word_at(66 + 4 * s) >> 28)); }
 };

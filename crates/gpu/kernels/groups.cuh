@@ -44,9 +44,6 @@ template <class F, int BOOK_COPIES> struct Groups : PlainGroups<F> {};
 // AMD's permutes cannot spread a sign, and take a byte to select a byte.
 #ifndef __HIP__
 
-// The compiler would put a constant into a register anew for each permute. It cannot know that blocks have one dimension.
-DEVICE u32 kept(u32 constant) { return constant + threadIdx.y; }
-
 // A permute takes half of the table. A code of the other half gives -1 from the negative values, and 0 from the positive
 // ones, which are raised by 1 for that.
 template <class F> struct NonlinearGroups : PlainGroups<F> {
@@ -134,13 +131,7 @@ template <int COPIES> struct Groups<IQ3_XXS, COPIES> : PlainGroups<IQ3_XXS> {
     static DEVICE Group decode(const IQ3_XXS& block, int s) {
         Group group;
 #pragma unroll
-        for (int i = 0; i < 8; i++) {
-            const u32 at = add_byte_times(threadIdx.x % COPIES * 4, block.rows(s, i / 4), i % 4, 4 * COPIES);
-            // Copies of the seven signs, side by side, bring another of them to the top of each byte.
-            const u32 signs = block.seven_signs(s, i / 2);
-            const u32 tops = i % 2 ? signs * 0x20408u + ((u32)__popc(signs) << 31) : signs * 0x10204080u;
-            group.words[i] = negated(*(const u32*)(block.book + at), ptx::prmt(tops, 0, 0xba98));
-        }
+        for (int i = 0; i < 8; i++) group.words[i] = block.word<4 * COPIES>(s, i / 4, i % 4, threadIdx.x % COPIES * 4);
         scale_group(group, block, s);
         return group;
     }

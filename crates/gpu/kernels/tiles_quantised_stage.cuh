@@ -26,8 +26,8 @@ struct Inputs {
     Words4 halves[TOKENS][8];
     RecordScales scales[TOKENS];
 
-    // `first` is a multiple of eight.
-    DEVICE const Words4& half(int first, u32 token, u32 half) const { return halves[first + token][half ^ token % 8]; }
+    // `first` is a multiple of eight. It is added last, and so becomes a load's constant offset.
+    DEVICE const Words4& half(int first, u32 token, u32 half) const { return (&halves[token][half ^ token % 8])[8 * first]; }
 };
 
 // Where a warp's lanes hand each other what they have decoded of a record.
