@@ -101,6 +101,7 @@ impl CoreParts {
     pub fn precede(&mut self, other: &Stream) -> Result<()> {
         if self.is_ahead {
             self.order.record(&self.stream)?;
+            flush(&self.stream)?;
             other.wait(&self.order)?;
             self.is_ahead = false;
         }
