@@ -34,7 +34,7 @@ use crate::simd::Level;
 
 /// The longest row of weights that the scratch memory allows.
 pub const MAX_COLS: usize = 1 << 16;
-/// The most inputs of a product: enough to make unpacking a panel cheap, and few enough that their spans stay in a core's caches.
+/// Of a product: enough to make unpacking a panel cheap, and few enough that their spans stay in a core's caches.
 pub const MOST_INPUTS: usize = 256;
 /// Enough for a few such rows as floats, or for a decode step's inputs as the nibbles take them.
 pub const UNPACKED_BYTES: usize = 48 * MAX_COLS;

@@ -4,7 +4,7 @@
 //! Then the cores take the least used of the rest and the link brings the others.
 //!
 //! Where it can, the link is given the next layer's guesses before the cores start. Then it does not wait for them, and
-//! they can go on while the card multiplies.
+//! they can go on while the card multiplies, and [beside the next mixer](super::core_parts).
 
 use std::ops::Range;
 use std::time::Instant;
@@ -18,6 +18,7 @@ use super::{Cache, Tier};
 use crate::blocks::ExpertBlock;
 use crate::driver::{Context, Event, PinnedBuffer};
 use crate::link::{Link, flush};
+use crate::scratch::Pass;
 
 /// Of a layer's time on the card, the least that its experts take. It stands in until a span has measured them.
 const PRODUCTS_SHARE: f64 = 0.3;
@@ -111,30 +112,9 @@ impl Tier {
         // Experts that are not pinned need the cores to reach the link.
         let looks_ahead = next.is_some_and(|next| next.leaves_link_free) && self.store.is_all_pinned();
         let may_cut = looks_ahead && next.is_some_and(|next| next.mixer_follows);
-        let next = next.map(|next| next.block).filter(|_| self.costs[layer].may_copy_ahead());
-        let foreseen = next.map(|next| next.foresee(queue, block, span, chunk)).transpose()?;
-        if let Some((next, (picks, rows))) = next.zip(foreseen) {
-            // SAFETY: as below.
-            unsafe { queue.stream.download_async(self.streaming.picks.host(), picks, 4 * rows * next.used) }?;
-        }
-        // SAFETY: the buffer is read only after the wait below, and was last read before this call.
-        unsafe { queue.stream.download_async(self.streaming.chosen.host(), span.scratch.chosen, 4 * uses) }?;
-        self.streaming.routed.record(&queue.stream)?;
         let chunks = Vec::from_iter(span.chunks(chunk));
-        block.begin(queue, &chunks[0])?;
-        flush(&queue.stream)?;
-        if self.streaming.guessed_ahead.take() != Some(layer) {
-            self.open_window(cache, link, layer, uses)?;
-        }
-        while self.staging.can_top_up() && !self.streaming.routed.is_done()? {
-            self.top_up(cache, link, layer)?;
-        }
-        self.streaming.routed.synchronize()?;
-        let (kind, woken) = (self.kind(layer), Instant::now());
-        if let Some((next, (_, rows))) = next.zip(foreseen) {
-            let picks = &self.streaming.picks.as_slice()[..rows * next.used];
-            self.staging.foresee(picks, rows, cache.shapes[layer + 1].count);
-        }
+        let woken = self.await_routing(cache, link, own, (&chunks[0], chunk), next.map(|next| next.block))?;
+        let kind = self.kind(layer);
         self.mixer_times.note()?;
         let overlap = self.streaming.note_routing(
             kind,
@@ -180,6 +160,44 @@ impl Tier {
         self.core_parts.follow(&queue.stream)?;
         flush(&queue.stream)?;
         if self.awaited_row().is_none() { self.finish_layer(own) } else { Ok(()) }
+    }
+
+    /// Keeps the link guessing until the routing is in `chosen`, and returns when that was. Meanwhile the card begins the
+    /// `first` chunk, and foresees the `next` layer's routing.
+    fn await_routing(
+        &mut self,
+        cache: &Cache,
+        link: &mut Link,
+        own: &SpanLayer,
+        (first, chunk): (&Pass, usize),
+        next: Option<&ExpertBlock>,
+    ) -> Result<Instant> {
+        let SpanLayer { queue, block, wiring, span, .. } = own;
+        let (layer, uses) = (wiring.layer, span.rows * block.used);
+        let next = next.filter(|_| self.costs[layer].may_copy_ahead());
+        let foreseen = next.map(|next| next.foresee(queue, block, span, chunk)).transpose()?;
+        if let Some((next, (picks, rows))) = next.zip(foreseen) {
+            // SAFETY: as below.
+            unsafe { queue.stream.download_async(self.streaming.picks.host(), picks, 4 * rows * next.used) }?;
+        }
+        // SAFETY: the buffer is read only after the wait below, and was last read before this call.
+        unsafe { queue.stream.download_async(self.streaming.chosen.host(), span.scratch.chosen, 4 * uses) }?;
+        self.streaming.routed.record(&queue.stream)?;
+        block.begin(queue, first)?;
+        flush(&queue.stream)?;
+        if self.streaming.guessed_ahead.take() != Some(layer) {
+            self.open_window(cache, link, layer, uses)?;
+        }
+        while self.staging.can_top_up() && !self.streaming.routed.is_done()? {
+            self.top_up(cache, link, layer)?;
+        }
+        self.streaming.routed.synchronize()?;
+        let woken = Instant::now();
+        if let Some((next, (_, rows))) = next.zip(foreseen) {
+            let picks = &self.streaming.picks.as_slice()[..rows * next.used];
+            self.staging.foresee(picks, rows, cache.shapes[layer + 1].count);
+        }
+        Ok(woken)
     }
 
     /// 0 for a layer with attention, and 1 for one with a delta net.

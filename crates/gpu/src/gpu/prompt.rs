@@ -131,32 +131,28 @@ impl Gpu {
         // The block makes the span's other buffers anew.
         let residual = span.scratch.residual + Rows::bytes(first, self.model.residual_width()) as u64;
         let span = &Pass { scratch: Scratch { residual, ..span.scratch }, rows: span.rows - first, ..*span };
-        let next_at = ops.iter().position(|&op| op == Op::Experts(layer + 1));
-        let is_next_whole = next_at.is_none_or(|at| step.first_needed_row(&ops[at..]) == 0);
-        let (mixer_follows, layer) = (
-            matches!(ops.get(1), Some(&(Op::Attention(next) | Op::DeltaNet(next))) if next == layer + 1),
-            layer - self.blocks.range.start,
-        );
+        let mixer_follows = [Op::Attention(layer + 1), Op::DeltaNet(layer + 1)].iter().any(|op| ops.get(1) == Some(op));
+        let next_ops = ops.iter().position(|&op| op == Op::Experts(layer + 1)).map(|at| &ops[at..]);
+        let next_is_spared = next_ops.is_some_and(|ops| step.first_needed_row(ops) > 0);
+
+        let layer = layer - self.blocks.range.start;
         let (block, wiring) = (expert_block(&self.blocks, layer)?, self.wiring(layer, 0));
         self.last_routing = span.scratch.chosen;
         span.chunks(self.chunk).try_for_each(|pass| block.route(&self.queue, &pass))?;
         let misses = |layer| self.cache.missing(layer).next().is_some();
-        let (is_complete, next_misses) =
-            (!misses(layer), is_next_whole && layer + 1 < self.blocks.trunk_layers() && misses(layer + 1));
-        let next = next_misses.then(|| expert_block(&self.blocks, layer + 1)).transpose()?;
-        let (leaves_link_free, patience) =
-            (next_misses && self.wants_only_experts(layer + 1), self.step_patience(step));
+        let next = if !next_is_spared && layer + 1 < self.blocks.trunk_layers() && misses(layer + 1) {
+            let (block, leaves_link_free) =
+                (expert_block(&self.blocks, layer + 1)?, self.wants_only_experts(layer + 1));
+            Some(NextLayer { block, leaves_link_free, mixer_follows })
+        } else {
+            None
+        };
+        let (is_complete, patience) = (!misses(layer), self.step_patience(step));
         match &mut self.tier {
             Some(tier) if !is_complete => {
                 let goes_on = &|| self.health.expect_within(patience);
                 let own = SpanLayer { queue: &self.queue, block, wiring, span: *span, goes_on };
-                tier.stream_layer(
-                    &mut self.cache,
-                    &mut self.link,
-                    &own,
-                    self.chunk,
-                    next.map(|block| NextLayer { block, leaves_link_free, mixer_follows }),
-                )
+                tier.stream_layer(&mut self.cache, &mut self.link, &own, self.chunk, next)
             }
             _ => span.chunks(self.chunk).try_for_each(|pass| {
                 block.begin(&self.queue, &pass)?;

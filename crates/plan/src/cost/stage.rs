@@ -21,7 +21,7 @@ const LOOKUP_COST: f64 = 2.0;
 const EXPERT_SPEED: f64 = 0.92;
 const ATTENTION_SPEED: f64 = 1.0;
 const SPARSE_ATTENTION_SPEED: f64 = 0.24;
-/// The usual staging area, in layers' missing experts. It is between 1 and 2.
+/// The usual staging area: all that a layer lacks, and part of what the next one does.
 const STAGED_LAYERS: f64 = 1.3;
 
 /// The cores' attention over pages in RAM, against their products in a prompt.
@@ -129,7 +129,7 @@ impl StageCosts {
         if room >= self.work.expert_bytes { 1.0 } else { room / self.work.expert_bytes }.clamp(0.0, self.most_cached)
     }
 
-    /// The same while reading. The staging area pushes more experts out. It is for all that a layer lacks, and part of the next one's.
+    /// The same while reading, when the staging area pushes more experts out.
     fn reading_share(&self, rows: f64, depth: f64) -> f64 {
         let Work { expert_bytes, expert_layers, .. } = self.work;
         let scratch = rows * self.span_row_bytes + rows.min(self.chunk) * self.chunk_row_bytes;
