@@ -309,7 +309,8 @@ impl ExpertBlock {
         self.for_cores.send(queue, &self.reader, span, share)
     }
 
-    /// Adds what the cores have made of it, once `begin` has read all of the span. Nothing else may add to those rows meanwhile.
+    /// Adds what the cores have made of it, once the span's input has been read for the last time. Nothing else may add to those
+    /// rows meanwhile.
     pub fn take_back(
         &self,
         (queue, stream): (&Queue, &Stream),
@@ -334,6 +335,11 @@ impl ExpertBlock {
             Some(shared) if shared.gate_up.prepares_for(&self.gate_up) => Ok(()),
             _ => self.gate_up.prepare(queue, scratch, input, pass.rows),
         }
+    }
+
+    /// Whether `multiply` reads the block's input, which otherwise `begin` is the last to do.
+    pub fn multiplies_input(&self) -> bool {
+        self.gate_up.reads_input()
     }
 
     /// Follows `begin`, and runs a routed chunk through the shared expert and through those that `table` has on the card.

@@ -147,6 +147,9 @@ impl Tier {
         }
         self.core_parts.follow(&queue.stream)?;
         block.multiply(queue, &last, table)?;
+        if block.multiplies_input() {
+            self.core_parts.follow(&queue.stream)?;
+        }
         self.streaming.products[1].record(&queue.stream)?;
         self.streaming.has_products = true;
         self.keep_hot(cache, queue, layer)?;

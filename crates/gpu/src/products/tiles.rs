@@ -164,6 +164,11 @@ impl Tiles {
         [any(false), any(true) && !self.floats_need_no_copy()]
     }
 
+    /// Whether `run` reads the input rows themselves, and not only what `prepare` has made of them.
+    pub fn reads_input(&self) -> bool {
+        self.floats_need_no_copy() && self.parts.iter().any(|part| part.weights.format.is_float())
+    }
+
     /// Whether `prepare` also serves `other`, which has the same source.
     pub fn prepares_for(&self, other: &Tiles) -> bool {
         self.forms().into_iter().zip(other.forms()).all(|(made, wanted)| made || !wanted)

@@ -15,7 +15,9 @@ use crate::{caching, judge, one_page, open, open_with, rig, tiny_flash_next};
 
 #[test]
 fn the_cores_outputs_reach_every_chunk_of_a_span() {
-    for model in [Shape::SMALL_HYBRID.build(Formats::PUBLISHED, 1), tiny_flash_next()] {
+    // Float products read the residual while the cores' sums may be on their way to it.
+    let [rounded, floats] = [Formats::PUBLISHED, Formats::all(Format::F16)].map(|it| Shape::SMALL_HYBRID.build(it, 1));
+    for model in [rounded, floats, tiny_flash_next()] {
         let schedule = Schedule::new(model.vocabulary()).step(&[(0, 70)]);
         let options = Options { chunk: Some(32), ..caching(6, Some(0.5)) };
         judge(&rig(86), &Answers::compute(&model, schedule).unwrap(), &options);
