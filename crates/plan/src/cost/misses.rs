@@ -14,10 +14,10 @@ const PEER_CALL_SECONDS: f64 = 15e-6;
 const PEER_COPY_SECONDS: f64 = 15e-6;
 
 /// Reading an expert in a prompt against reading it in a decode step. Fitted to reads of 128 tokens behind a slow link.
-const FIRST_USE_IN_PROMPT: f64 = 1.25;
+const FIRST_USE_IN_PROMPT: f64 = 1.15;
 
 /// A further use in a span, with its sum, against the probe's, which are dot products. Fitted to reads behind a slow link.
-const FURTHER_USE_IN_PROMPT: f64 = 0.5;
+const FURTHER_USE_IN_PROMPT: f64 = 0.52;
 
 /// Of a prompt's misses, for the load that their uses put on RAM. The true share would make faster cores look worse.
 const USUAL_CORE_SHARE: f64 = 0.4;
@@ -30,9 +30,6 @@ const WAIT_FOR_ROWS: f64 = 0.5;
 
 /// What the cores' [late part](crate::parts) gains, as a share of the card's time for a layer without its experts.
 const LATE_SHARE: f64 = 0.25;
-
-/// Of the card's products for a layer's experts, the share in which the cores stage no guesses since they run their own.
-const UNSTAGED_SHARE: f64 = 0.5;
 
 /// The share of a guessed expert's copy that the card waits for all the same. Fitted to reads of 8,192 tokens.
 const UNHIDDEN_SHARE: f64 = 0.05;
@@ -222,18 +219,19 @@ impl PromptMisses {
     }
 
     /// The seconds that the card waits once the routing is known, and the seconds for which the cores or RAM are busy.
-    /// `busy` is the card's own time for the layer, in which the link brings the likeliest experts. With all
-    /// experts pinned, the cores go on for `overlap` of that, and for part of the rest.
+    /// `busy` is the card's own time for the layer, in which the link brings the likeliest experts. The cores go
+    /// on for `overlap` of that, and with all experts pinned for part of the rest.
     pub fn expect(&self, busy: f64, overlap: f64) -> [f64; 2] {
         let MissCosts { link, staging, link_fraction, .. } = self.costs;
         // Pinned experts cross while others are staged.
         let each = link.max(self.unpinned * staging);
-        let window = busy - UNSTAGED_SHARE * self.unpinned * overlap;
+        // The cores stage no guesses while they run their own experts.
+        let window = busy - self.unpinned * overlap;
         let guesses = if self.costs.may_copy_ahead() { (window / each).min(self.missing) } else { 0.0 };
         // The guesses are the most used.
         let left = (self.missing * self.used - guesses).max(0.0);
         let [mut wait, mut cores] =
-            self.share(left, self.unpinned, (overlap + LATE_SHARE * (busy - overlap)) * (1.0 - self.unpinned));
+            self.share(left, self.unpinned, overlap + LATE_SHARE * (busy - overlap) * (1.0 - self.unpinned));
         if link_fraction.is_none() && self.unpinned > 0.0 {
             // Or the cores run the unpinned ones, whatever their uses, and the link has only the others.
             let unpinned = left * self.unpinned * self.core_seconds(left).iter().sum::<f64>();
@@ -241,7 +239,7 @@ impl PromptMisses {
             (wait, cores) = (wait.min(other_wait), cores.min(other_cores));
         }
         let host = (cores + guesses * self.unpinned * staging).max((left + guesses) * self.ram_seconds);
-        [wait + UNHIDDEN_SHARE * guesses * each + SHARING_SECONDS * (1.0 - self.unpinned), host]
+        [wait + UNHIDDEN_SHARE * guesses * each + SHARING_SECONDS, host]
     }
 
     /// Of the least used experts, so many of which are `left`: their mean's further uses.
