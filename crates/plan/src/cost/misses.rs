@@ -7,26 +7,26 @@ use crate::share::{MOST_USED, MissCosts};
 
 /// A flag's way to the host and back, and the cores' start and end, less what they gain by preparing guessed experts.
 /// Fitted to 8 Xeon threads.
-pub(super) const CORE_START_SECONDS: f64 = 15e-6;
+pub(super) const CORE_START_SECONDS: f64 = 22.5e-6;
 
 /// The host's calls that start a peer, which hold the cores up too, and the latency of its two copies. Not measured.
 const PEER_CALL_SECONDS: f64 = 15e-6;
 const PEER_COPY_SECONDS: f64 = 15e-6;
 
 /// Reading an expert in a prompt against reading it in a decode step. Fitted to reads of 128 tokens behind a slow link.
-const FIRST_USE_IN_PROMPT: f64 = 1.15;
+const FIRST_USE_IN_PROMPT: f64 = 1.1;
 
 /// A further use in a span, with its sum, against the probe's, which are dot products. Fitted to reads behind a slow link.
-const FURTHER_USE_IN_PROMPT: f64 = 0.52;
+const FURTHER_USE_IN_PROMPT: f64 = 0.58;
 
 /// Of a prompt's misses, for the load that their uses put on RAM. The true share would make faster cores look worse.
 const USUAL_CORE_SHARE: f64 = 0.4;
 
 /// For the host to share a layer's misses out and to queue its work, while the link or the cores wait. Fitted to short reads.
-const SHARING_SECONDS: f64 = 200e-6;
+const SHARING_SECONDS: f64 = 225e-6;
 
 /// The cores wait for their rounded rows to come, and for the last sums to go: for this share of the time of all sums.
-const WAIT_FOR_ROWS: f64 = 0.5;
+const WAIT_FOR_ROWS: f64 = 0.75;
 
 /// What the cores' [late part](crate::parts) gains, as a share of the card's time for a layer without its experts.
 const LATE_SHARE: f64 = 0.25;
