@@ -182,3 +182,13 @@ fn only_the_rows_from_a_draw_on_need_the_last_experts() {
         }
     }
 }
+
+#[test]
+fn guesses_for_the_next_layer_wait_until_the_card_is_done_with_their_places() {
+    const ROWS: usize = 40;
+    let model = Shape { layers: 6, ..Shape::SMALL_HYBRID }.build(Formats::PUBLISHED, 1);
+    let (rig, capacity) = (rig(86), one_page(&model, ROWS));
+    let [expected, found] = [Options::default(), caching(0, Some(1.0))]
+        .map(|options| read_whole(&mut open(&rig, &model, &capacity, &options).unwrap(), &model, ROWS, false));
+    assert!(expected == found);
+}
