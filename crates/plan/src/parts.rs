@@ -37,12 +37,6 @@ pub struct Parts {
     pub seconds: f64,
 }
 
-impl Cut {
-    fn late_uses(&self, miss: &Miss) -> u32 {
-        if self.row == 0 { miss.uses } else { miss.late_uses }
-    }
-}
-
 impl Routed {
     /// Orders `misses`, and uses the `cut` if that ends the layer sooner.
     pub fn share(&self, costs: &MissCosts, misses: &mut [Miss], cut: Option<Cut>) -> Parts {
@@ -86,7 +80,7 @@ impl Routed {
     /// number, and `Parts::seconds` as far as the cores decide it.
     fn put_off(&self, costs: &MissCosts, misses: &mut [Miss], cut: Cut, wanted: f64) -> (usize, f64) {
         // First those that need no second reading, with the fewest rows for their time. Then those that gain most by one.
-        misses.sort_unstable_by_key(|miss| match cut.late_uses(miss) {
+        misses.sort_unstable_by_key(|miss| match miss.uses_from(cut.row) {
             late if late == miss.uses => (late, miss.expert),
             late => (u32::MAX - late, miss.expert),
         });
@@ -96,7 +90,7 @@ impl Routed {
         let (mut early, mut late, mut late_uses) = (alone_seconds(costs, misses), costs.core_start, 0);
         let mut end = early + fetch(0, all_uses);
         for (count, miss) in misses.iter().enumerate() {
-            let own = cut.late_uses(miss);
+            let own = miss.uses_from(cut.row);
             early -= costs.run_seconds(miss.uses) - costs.run_seconds(miss.uses - own);
             (late, late_uses) = (late + costs.run_seconds(own), late_uses + own as usize);
             let next = early + fetch(0, all_uses - late_uses).max(late + fetch(1, late_uses) - cut.early_seconds);

@@ -31,6 +31,13 @@ pub struct Miss {
     pub pinned: bool,
 }
 
+impl Miss {
+    /// Its uses by the rows from `cut` on, which is 0 or the row that `late_uses` count from.
+    pub fn uses_from(&self, cut: usize) -> u32 {
+        if cut == 0 { self.uses } else { self.late_uses }
+    }
+}
+
 /// How much longer the cores have lately taken than their costs say. Other programs, heat and a host's other guests
 /// change that long after the start.
 #[derive(Clone, Copy, Debug)]

@@ -26,8 +26,8 @@ const POOL_BYTES: [usize; 2] = [128 << 20, 768 << 20];
 const EXPERTS_AT_ONCE: usize = 4;
 const PROMPT_ROWS: usize = 16;
 
-/// The RAM's GB/s for the cores and the link of `card` together, what each core does, and the GB/s at which all stage experts for it. Together the workers are
-/// like so many fast `cores`.
+/// The RAM's GB/s for the cores and the link of `card` together, what each core does, and the GB/s at which all stage
+/// experts for that card. Together the workers are like so many fast `cores`.
 pub fn measure(workers: &Workers, cores: f64, card: Option<&Context>) -> Result<(f64, CoreSpeeds, Option<f64>)> {
     let available = esker_os::ram().map_or(usize::MAX, |ram| ram.available);
     let bytes = (workers.threads() * POOL_BYTES_PER_THREAD).min(available / 4).clamp(POOL_BYTES[0], POOL_BYTES[1]);

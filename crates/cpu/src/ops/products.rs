@@ -7,10 +7,8 @@ use esker_model::Matrix;
 
 use crate::Workers;
 use crate::kernels::vector::GRAIN;
-use crate::kernels::{Inputs, Operand, Product, Regime, Span, Weights, spans_in};
+use crate::kernels::{Inputs, MOST_INPUTS, Operand, Product, Regime, Span, Weights, spans_in};
 use crate::memory::{Buffer, Grid};
-
-pub const INPUTS_PER_TASK: usize = crate::kernels::MOST_INPUTS;
 
 /// Starting a product's streams and letting them run dry takes about as long as reading this much.
 const START_BYTES: usize = 4 << 10;
@@ -121,7 +119,7 @@ pub fn multiply(workers: &Workers, matrix: &Matrix, x: Ready<'_>, out: &mut [f32
 }
 
 unsafe fn multiply_all<const N: usize>(workers: &Workers, all: [Option<&Matrix>; N], x: Ready, outs: [Grid<f32>; N]) {
-    let (batches, regime) = (even_parts(0..x.len(), INPUTS_PER_TASK), Regime::of(x.len()));
+    let (batches, regime) = (even_parts(0..x.len(), MOST_INPUTS), Regime::of(x.len()));
     let total_bytes = all.iter().flatten().map(|matrix| matrix.rows * matrix.row_bytes()).sum();
     let task_bytes = task_bytes(total_bytes, workers.threads());
     let mut tasks = 0;

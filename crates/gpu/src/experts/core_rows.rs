@@ -89,9 +89,9 @@ impl CoreRows {
             return None;
         }
         let (uses, rows) = (self.uses.as_mut_slice::<u32>(), self.rows.as_mut_slice::<u32>());
-        for (one_use, &expert) in (0u32..).zip(chosen) {
+        for (one_use, &expert) in (0..).zip(chosen) {
             let (cursor, own) = &mut cursors[expert as usize];
-            if one_use.wrapping_sub(own.start) < own.end - own.start {
+            if own.contains(&one_use) {
                 uses[*cursor as usize] = one_use;
                 *cursor += 1;
             }

@@ -57,14 +57,13 @@ impl Tier {
             Routed { rows, room: ROOM, overlap, row_seconds }.share(&lately, misses, cut);
         wanted.extend(misses[on_cores..].iter().map(|miss| miss.expert));
 
-        let late_uses = |miss: &Miss| if cut == 0 { miss.uses } else { miss.late_uses };
         let early = misses[..on_cores].iter().enumerate().map(|(index, miss)| match miss.expert {
-            expert if index < late => ExpertUses { expert, count: miss.uses - late_uses(miss), rows: 0..cut },
+            expert if index < late => ExpertUses { expert, count: miss.uses - miss.uses_from(cut), rows: 0..cut },
             expert => ExpertUses { expert, count: miss.uses, rows: 0..rows },
         });
         let late = misses[..late].iter().map(|miss| ExpertUses {
             expert: miss.expert,
-            count: late_uses(miss),
+            count: miss.uses_from(cut),
             rows: cut..rows,
         });
         let parts = &mut self.core_parts;

@@ -112,12 +112,13 @@ impl Gpu {
         let cut = tier.awaited_row();
         tier.mixer_times.start(&self.queue.stream)?;
         self.read_rows(step, op, &Pass { rows: cut.unwrap_or(span.rows), ..*span }, short_chunk)?;
-        let (patience, wiring) = (self.step_patience(step), self.wiring(layer.saturating_sub(1), 0));
         let tier = self.tier.as_mut().expect("it was there a moment ago");
         tier.mixer_times.stop(&self.queue.stream, tier.kind(layer), cut.is_some())?;
         let Some(cut) = cut else { return Ok(()) };
         flush(&self.queue.stream)?;
+        let (patience, wiring) = (self.step_patience(step), self.wiring(layer - 1, 0));
         let (block, goes_on) = (expert_block(&self.blocks, layer - 1)?, &|| self.health.expect_within(patience));
+        let tier = self.tier.as_mut().expect("it awaits a row");
         tier.finish_layer(&SpanLayer { queue: &self.queue, block, wiring, span: *span, goes_on })?;
         self.read_rows(step, op, &Pass { first: cut, rows: span.rows - cut, ..*span }, short_chunk)
     }

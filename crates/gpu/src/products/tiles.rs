@@ -160,13 +160,16 @@ impl Tiles {
 
     /// Whether `prepare` makes rounded inputs, and whether it makes F32.
     fn forms(&self) -> [bool; 2] {
-        let any = |float| self.parts.iter().any(|part| part.weights.format.is_float() == float);
-        [any(false), any(true) && !self.floats_need_no_copy()]
+        [self.has_part(false), self.has_part(true) && !self.floats_need_no_copy()]
+    }
+
+    fn has_part(&self, is_float: bool) -> bool {
+        self.parts.iter().any(|part| part.weights.format.is_float() == is_float)
     }
 
     /// Whether `run` reads the input rows themselves, and not only what `prepare` has made of them.
     pub fn reads_input(&self) -> bool {
-        self.floats_need_no_copy() && self.parts.iter().any(|part| part.weights.format.is_float())
+        self.has_part(true) && self.floats_need_no_copy()
     }
 
     /// Whether `prepare` also serves `other`, which has the same source.

@@ -14,9 +14,9 @@ use esker_device::DECODE_ROWS;
 use super::Glu;
 use super::queues::Queues;
 use crate::formats::BLOCK_VALUES;
-use crate::kernels::Regime;
 use crate::kernels::vector::GRAIN;
-use crate::ops::products::{INPUTS_PER_TASK, LEAST_TASK_BYTES, MOST_TASK_BYTES, TILED_ROWS, even_parts};
+use crate::kernels::{MOST_INPUTS, Regime};
+use crate::ops::products::{LEAST_TASK_BYTES, MOST_TASK_BYTES, TILED_ROWS, even_parts};
 use crate::pool::{Apart, LOCAL_FLOATS};
 use crate::simd::Level;
 use crate::warming::own_rows;
@@ -85,7 +85,7 @@ impl Batch {
         // Only a task's first panel of tiles is not fetched ahead.
         let most_rows = if self.are_tiled[phase as usize] { usize::MAX } else { MOST_TASK_BYTES / row_bytes };
         let rows = (3 * share_rows / 4).min(most_rows);
-        let rows = if phase == Phase::Hidden { rows.min(LOCAL_FLOATS / INPUTS_PER_TASK) } else { rows };
+        let rows = if phase == Phase::Hidden { rows.min(LOCAL_FLOATS / MOST_INPUTS) } else { rows };
         let grain = match phase {
             _ if self.are_tiled[phase as usize] => TILED_ROWS,
             Phase::Hidden if share_rows <= HALF_BLOCK => return HALF_BLOCK,
@@ -99,7 +99,7 @@ impl Batch {
 impl GluPlan {
     /// Room for so many blocks and uses, and for `rows` hidden values and outputs in each.
     pub fn with_capacity(glus: usize, uses: usize, rows: usize) -> GluPlan {
-        let batches = glus + uses / INPUTS_PER_TASK;
+        let batches = glus + uses / MOST_INPUTS;
         let pieces = batches * rows.div_ceil(GRAIN);
         let (tasks, rows_made) = (Vec::with_capacity(pieces), Vec::with_capacity(pieces));
         GluPlan { batches: Vec::with_capacity(batches), tasks, rows_made, ..GluPlan::default() }
@@ -117,7 +117,7 @@ impl GluPlan {
         self.rows_made.clear();
         for (glu, Glu { gate, up, down, uses }) in glus.enumerate().filter(|(_, glu)| !glu.uses.is_empty()) {
             let shapes = [[gate.rows, gate.row_bytes() + up.row_bytes()], [down.rows, down.row_bytes()]];
-            for uses in even_parts(uses, INPUTS_PER_TASK) {
+            for uses in even_parts(uses, MOST_INPUTS) {
                 let are_tiled = [gate.format, down.format].map(|format| regime.is_tiled(level, format, uses.len()));
                 let first_block = self.rows_made.len();
                 self.batches.push(Batch {
