@@ -2,22 +2,18 @@
 //
 //     nvcc -O2 -std=c++17 -arch=native ceilings.cu -o ceilings -lcuda && ./ceilings
 #include <cuda.h>
+#include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <random>
 #include <vector>
 
-constexpr int THREADS = 256, IN_FLIGHT = 8, PRODUCT_ROUNDS = 20000, SLICE = 32, BOOK_ROWS = 1024, MATRICES = 64;
+#include "plain_decoders.cuh"
 
-// The kernels of a delta net's layer in a decode step, by the bytes that they read. Experts are known only after the wait.
-struct Node { const char* name; double megabytes; bool is_known_late = false; };
-const std::vector<Node> QWEN36 = {{"in", 27.26}, {"mixer", 2.1}, {"out", 8.91}, {"router", 4.33}, {"choose", 0},
-                                  {"gate and up", 9.44, true}, {"down", 6.88}, {"combine", 0}};
-const std::vector<Node> FLASH_NEXT = {{"streams down", 3.65}, {"streams up", 3.48}, {"in", 35.39}, {"mixer", 3.15}, {"out", 12.9},
-                                      {"streams down", 3.65}, {"streams up", 3.48}, {"router", 7.94}, {"choose", 0},
-                                      {"gate and up", 11.52, true}, {"down", 10.96}, {"combine", 0}};
+constexpr int THREADS = 256, IN_FLIGHT = 8, PRODUCT_ROUNDS = 20000, SLICE = 32, BOOK_ROWS = 1024, MATRICES = 64;
 
 void check(int status) {
     if (status) std::fprintf(stderr, "the driver answered with error %d\n", status), std::exit(1);
@@ -122,23 +118,29 @@ __global__ void look_up(int* out) {
     if (total == 1) *out = 1;
 }
 
+__device__ void await_earlier_kernel() {
+#if __CUDA_ARCH__ >= 900
+    cudaGridDependencySynchronize(), cudaTriggerProgrammaticLaunchCompletion();
+#endif
+}
+
+// The test on the sum keeps the compiler from dropping the work.
+__device__ void write_row(unsigned* out, unsigned sum) {
+    for (unsigned i = threadIdx.x * gridDim.x + blockIdx.x; i < 8 * THREADS || sum == 1; i += gridDim.x * THREADS, sum = 0) out[i % (8 * THREADS)] = sum == 1;
+}
+
 // A kernel of a decode step with no arithmetic: it reads its weights and a row from the kernel before, and writes a row.
 // From sm_90 on it starts early, and then asks for its first weights if it knows them.
-template <bool IS_KNOWN_LATE> __global__ void node_of_step(const uint4* from, unsigned count, const uint4* in, unsigned* out) {
+template <bool IS_KNOWN_LATE> __global__ void reads(const uint4* from, unsigned count, const uint4* in, unsigned* out) {
     __shared__ unsigned row[THREADS];
     const unsigned stride = gridDim.x * THREADS;
     unsigned at = blockIdx.x * THREADS + threadIdx.x, sum = 0;
     uint4 pieces[IN_FLIGHT];
     auto load = [&](unsigned at) { return at < count ? __ldcg(from + at) : uint4{}; };
-    auto wait = [] {
-#if __CUDA_ARCH__ >= 900
-        cudaGridDependencySynchronize(), cudaTriggerProgrammaticLaunchCompletion();
-#endif
-    };
-    if (IS_KNOWN_LATE) wait(), from += __ldcg(&in->x) >> 31;
+    if (IS_KNOWN_LATE) await_earlier_kernel(), from += __ldcg(&in->x) >> 31;
     for (int i = 0; i < IN_FLIGHT; i++) pieces[i] = load(at + i * stride);
     if (!IS_KNOWN_LATE) {
-        wait();
+        await_earlier_kernel();
         row[threadIdx.x] = __ldcg(in + threadIdx.x).x ^ __ldcg(in + THREADS + threadIdx.x).x;
         __syncthreads();
         sum = row[THREADS - 1 - threadIdx.x];
@@ -147,8 +149,48 @@ template <bool IS_KNOWN_LATE> __global__ void node_of_step(const uint4* from, un
 #pragma unroll
         for (int i = 0; i < IN_FLIGHT; i++) sum ^= pieces[i].x ^ pieces[i].y ^ pieces[i].z ^ pieces[i].w, pieces[i] = load(at + (IN_FLIGHT + i) * stride);
     }
-    for (unsigned i = threadIdx.x * gridDim.x + blockIdx.x; i < 8 * THREADS || sum == 1; i += stride, sum = 0) out[i % (8 * THREADS)] = sum == 1;
+    write_row(out, sum);
 }
+
+// The same with a plain decoder and its dot products. A warp's pieces lie together, and the warps of a block lie apart.
+template <class Format, bool IS_KNOWN_LATE> __global__ void __launch_bounds__(THREADS, 2) decodes(const uint4* from, unsigned count, const uint4* in, unsigned* out) {
+    constexpr unsigned PIECES = Format::PIECES, WARP_PIECES = 32 * PIECES;
+    __shared__ uint4 book[Format::BOOK_WORDS / 4 + 1];
+    const unsigned stride = gridDim.x * THREADS * PIECES;
+    unsigned at = (threadIdx.x / 32 * gridDim.x + blockIdx.x) * WARP_PIECES + threadIdx.x % 32;
+    uint4 pieces[2][PIECES];
+    auto load = [&](int turn, unsigned at) {
+        if (at >= count) return;
+#pragma unroll
+        for (unsigned i = 0; i < PIECES; i++) pieces[turn][i] = __ldcg(from + at + 32 * i);
+    };
+    for (int i = threadIdx.x; i < Format::BOOK_WORDS / 4; i += THREADS) book[i] = {i & 0x333u, 1, 2, 3};
+    __syncthreads();
+    if (IS_KNOWN_LATE) await_earlier_kernel(), from += __ldcg(&in->x) >> 31;
+    load(0, at), load(1, at + stride);
+    if (!IS_KNOWN_LATE) await_earlier_kernel();
+    const Inputs x = ((const Inputs*)in)[threadIdx.x % 32];
+    float sum = 0;
+    for (; at < count; at += 2 * stride) {
+#pragma unroll
+        for (int turn = 0; turn < 2; turn++) {
+            if (at + turn * stride < count) sum += Format::dot((const unsigned*)pieces[turn], x, (const unsigned*)book);
+            load(turn, at + (turn + 2) * stride);
+        }
+    }
+    write_row(out, __float_as_uint(sum));
+}
+
+// The kernels of a delta net's layer in a decode step, by the bytes that they read. Experts are known only after the wait.
+struct Node { const char* name; double megabytes; void (*kernel)(const uint4*, unsigned, const uint4*, unsigned*) = reads<false>; };
+const std::vector<Node> QWEN36 = {{"in", 27.26}, {"mixer", 2.1}, {"out", 8.91}, {"router", 4.33}, {"choose", 0},
+                                  {"gate and up", 9.44, reads<true>}, {"down", 6.88}, {"combine", 0}};
+const std::vector<Node> FLASH_NEXT = {{"streams down", 3.65}, {"streams up", 3.48}, {"in", 35.39}, {"mixer", 3.15}, {"out", 12.9},
+                                      {"streams down", 3.65}, {"streams up", 3.48}, {"router", 7.94}, {"choose", 0},
+                                      {"gate and up", 11.52, reads<true>}, {"down", 10.96}, {"combine", 0}};
+// The routed experts' weights alone, in pieces of 16 bytes.
+const std::vector<Node> DECODED = {{"qwen36's down", 5.77, decodes<Q5_K, false>}, {"IQ2_S gate and up", 10.24, decodes<IQ2_S, true>},
+                                   {"IQ3_XXS gate and up", 12.29, decodes<IQ3_XXS, true>}, {"IQ4_NL down", 9.22, decodes<IQ4_NL, false>}};
 
 template <class Work> double least_seconds(Work work) {
     cudaEvent_t start, end;
@@ -171,7 +213,7 @@ double node_microseconds(int sms, const Node& node, const uint4* weights, unsign
     cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
     early.val.programmaticStreamSerializationAllowed = major >= 9;
     double least = 1e9;
-    for (int blocks : {1, sms, 2 * sms, 4 * sms}) {
+    for (int blocks : {1, sms, 2 * sms, 3 * sms, 4 * sms}) {
         if (blocks == 1 && count) continue;
         cudaGraph_t graph;
         cudaGraphExec_t ready;
@@ -179,7 +221,7 @@ double node_microseconds(int sms, const Node& node, const uint4* weights, unsign
         check(cudaStreamBeginCapture(recorder, cudaStreamCaptureModeGlobal));
         for (size_t i = 0; i < 4 * MATRICES; i++) {
             const uint4 *own = weights + i % MATRICES * (count / 64 * 64), *in = (uint4*)(rows + i % 2 * 8 * THREADS);
-            check(cudaLaunchKernelEx(&launch, node.is_known_late ? node_of_step<true> : node_of_step<false>, own, count, in, rows + (i + 1) % 2 * 8 * THREADS));
+            check(cudaLaunchKernelEx(&launch, node.kernel, own, count, in, rows + (i + 1) % 2 * 8 * THREADS));
         }
         check(cudaStreamEndCapture(recorder, &graph)), check(cudaGraphInstantiate(&ready, graph));
         least = std::min(least, least_seconds([&] { check(cudaGraphLaunch(ready, nullptr)); }));
@@ -189,14 +231,17 @@ double node_microseconds(int sms, const Node& node, const uint4* weights, unsign
     return least * 1e6 / (4 * MATRICES);
 }
 
-void measure_layer(int sms, const char* model, const std::vector<Node>& nodes) {
-    const size_t bytes = MATRICES * 36'000'000ull, row_bytes = 2 * 8 * THREADS * sizeof(unsigned);
+void measure_nodes(int sms, const char* title, const std::vector<Node>& nodes) {
+    std::vector<unsigned> noise(9'000'000);
+    std::generate(noise.begin(), noise.end(), std::mt19937());
+    const size_t matrix_bytes = noise.size() * sizeof(unsigned), row_bytes = 2 * 8 * THREADS * sizeof(unsigned);
     uint4* weights;
     unsigned* rows;
-    check(cudaMalloc(&weights, bytes)), check(cudaMemset(weights, 0x35, bytes));
+    check(cudaMalloc(&weights, MATRICES * matrix_bytes));
+    for (int i = 0; i < MATRICES; i++) check(cudaMemcpy((char*)weights + i * matrix_bytes, i ? weights : (void*)noise.data(), matrix_bytes, cudaMemcpyDefault));
     check(cudaMalloc(&rows, row_bytes)), check(cudaMemset(rows, 0, row_bytes));
     double total = 0;
-    std::printf("  plain reads of a layer of %s, µs:", model);
+    std::printf("  %s, µs:", title);
     for (const Node& node : nodes) {
         const double own = node_microseconds(sms, node, weights, rows);
         total += own, std::printf(" %s %.2f,", node.name, own);
@@ -226,7 +271,8 @@ void measure(int sms) {
                 2 * billions / least_seconds([&] { integers<<<4 * sms, THREADS>>>((int*)on_card); }),
                 billions / least_seconds([&] { look_up<<<4 * sms, THREADS>>>((int*)on_card); }));
     check(cudaFree(on_card)), check(cudaFreeHost(in_ram));
-    measure_layer(sms, "qwen36", QWEN36), measure_layer(sms, "flash-next", FLASH_NEXT);
+    measure_nodes(sms, "plain reads of a layer of qwen36", QWEN36), measure_nodes(sms, "of flash-next", FLASH_NEXT);
+    measure_nodes(sms, "plain decoders", DECODED);
 }
 
 int main() {
