@@ -37,6 +37,8 @@ pub trait Decoder {
     const FORMAT: Format;
     const SPAN_BYTES: usize = Self::FORMAT.row_bytes(SPAN_VALUES);
     const MAX_CODE: usize;
+    /// The code that stands for 0, so that `offset = −scale · CENTRE`. It is 0 where the offsets are stored.
+    const CENTRE: u8 = if Self::HAS_BOOK { (Self::MAX_CODE / 2) as u8 } else { 0 };
     /// Whether a block's halves have scales of their own.
     const HALF_SCALES: bool = false;
     const HAS_BOOK: bool = !Self::MAGNITUDES.is_empty();

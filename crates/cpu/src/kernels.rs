@@ -10,6 +10,7 @@ pub mod kv;
 pub mod lanes;
 #[cfg(target_arch = "x86_64")]
 mod nibbles;
+mod passes;
 pub mod prepared;
 mod spans;
 #[cfg(test)]

@@ -26,6 +26,9 @@ pub use x86::{Avx2, Avx512};
 
 use crate::Isa;
 
+/// The bits of the middle one of the floats that lie 1 apart.
+pub const UNIT_STEPS: u32 = ((3 << 22) as f32).to_bits();
+
 /// A value of such a type is proof that the processor has the instructions.
 pub trait Simd: Copy + 'static {
     const LANES: usize;
@@ -34,6 +37,8 @@ pub trait Simd: Copy + 'static {
     const SHORT_SUMS: bool;
     /// What a sum that goes to `scale_sum` starts from. It is 0 with `SHORT_SUMS`.
     const SUM_START: u32 = 0;
+    /// Whether `fma` rounds only once.
+    const FUSES: bool = true;
     /// Whether a vector is one register. If not, a kernel for a single input gains nothing.
     const HAS_REGISTERS: bool = true;
     type Ints: Pod;
@@ -111,6 +116,22 @@ pub trait Simd: Copy + 'static {
     fn sums(self, vectors: [Self::Floats; 4]) -> [f32; 4];
     fn largest(self, a: Self::Floats) -> f32;
 
+    /// Vector w has word w of each lane's row.
+    #[inline(always)]
+    fn turn_four<'a>(self, row: impl Fn(usize) -> &'a [u8; 16]) -> [Self::Ints; 4] {
+        let mut quads = [self.splat_int(0); 4];
+        unroll!(ROW in [0, 1, 2, 3] { quads[ROW] = self.quads(#[inline(always)] |quad| row(4 * quad + ROW)) });
+        self.transpose_quads(quads)
+    }
+
+    /// The same for twice as many.
+    #[inline(always)]
+    fn turn_eight<'a>(self, row: impl Fn(usize) -> &'a [u8; 32]) -> [[Self::Ints; 4]; 2] {
+        let mut halves = [[self.splat_int(0); 4]; 2];
+        unroll!(HALF in [0, 1] { halves[HALF] = self.turn_four(#[inline(always)] |lane| &row(lane).as_chunks().0[HALF]) });
+        halves
+    }
+
     /// Whether `gather` is faster than `pick`.
     #[inline(always)]
     fn prefers_gathers(self) -> bool {
@@ -141,14 +162,20 @@ pub trait Simd: Copy + 'static {
         unreachable!("only with `SHORT_SUMS`")
     }
 
-    /// A sum within ±2²² that started from `SUM_START`, times a scale of at most 22 significant bits.
+    /// A sum that started from `SUM_START`, times a scale.
     #[inline(always)]
     fn scale_sum(self, sum: Self::Ints, scale: Self::Floats) -> Self::Floats {
-        if Self::SUM_START == 0 {
+        self.scale_sum_from(Self::SUM_START, sum, scale)
+    }
+
+    /// A sum within ±2²², times a scale of at most 22 significant bits. Its `start` is 0, or with `FUSES` `UNIT_STEPS`.
+    #[inline(always)]
+    fn scale_sum_from(self, start: u32, sum: Self::Ints, scale: Self::Floats) -> Self::Floats {
+        if start == 0 {
             return self.mul(self.convert(sum), scale);
         }
         // As a float it is the start and the sum, which spares a conversion. Many sums share the start's product.
-        self.fma(bytemuck::must_cast(sum), scale, self.mul(scale, self.splat(-f32::from_bits(Self::SUM_START))))
+        self.fma(bytemuck::must_cast(sum), scale, self.mul(scale, self.splat(-f32::from_bits(start))))
     }
 
     /// Has the value worked out here and now. Otherwise the compiler regroups long integer sums, and runs out of registers.
@@ -382,6 +409,20 @@ pub fn prefetch_bytes<T>(start: *const T, bytes: usize) {
     for line in 0..bytes.div_ceil(CACHE_LINE) {
         prefetch(start.wrapping_byte_add(line * CACHE_LINE));
     }
+}
+
+/// Starts to take lines that are about to be written from whichever cache has them.
+#[inline(always)]
+pub fn prefetch_for_writing<T>(start: *const T, bytes: usize) {
+    #[cfg(target_arch = "x86_64")]
+    for line in (0..bytes).step_by(CACHE_LINE) {
+        // SAFETY: it never faults, and processors that lack it skip it.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) start.wrapping_byte_add(line), options(nostack, preserves_flags, readonly))
+        };
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = (start, bytes);
 }
 
 /// `prefetch_bytes` into the first-level cache.

@@ -71,7 +71,7 @@ impl Decoder for IQ2_XXS {
     #[inline(always)]
     fn scales<S: Simd>(b: Blocks<'_, S>, _: usize) -> Scales<S> {
         let scale = b.s.shift_right(b.s.ints(|block| b.read(6 + 8 * block)), b.s.splat_int(28));
-        b.centred(b.affine(b.halves(|_| 0), scale, 0.25, 0.125), IQ2_PEAK)
+        b.centred(b.affine(b.halves(|_| 0), scale, 0.25, 0.125), Self::CENTRE)
     }
 
     #[inline(always)]
@@ -156,7 +156,7 @@ impl Decoder for IQ3_XXS {
     #[inline(always)]
     fn scales<S: Simd>(b: Blocks<'_, S>, _: usize) -> Scales<S> {
         let scale = b.s.shift_right(b.s.load_ints(&b.span[66..]), b.s.splat_int(28));
-        b.centred(b.affine(b.halves(|_| 0), scale, 0.5, 0.25), IQ3_XXS_PEAK)
+        b.centred(b.affine(b.halves(|_| 0), scale, 0.5, 0.25), Self::CENTRE)
     }
 
     #[inline(always)]
@@ -180,7 +180,7 @@ impl Decoder for IQ3_S {
 
     #[inline(always)]
     fn scales<S: Simd>(b: Blocks<'_, S>, _: usize) -> Scales<S> {
-        b.centred(b.affine(b.halves(|_| 0), b.bits(106, |block| 4 * block, 4), 2.0, 1.0), IQ3_S_PEAK)
+        b.centred(b.affine(b.halves(|_| 0), b.bits(106, |block| 4 * block, 4), 2.0, 1.0), Self::CENTRE)
     }
 
     #[inline(always)]
@@ -228,7 +228,7 @@ impl Decoder for IQ1_M {
     fn scales<S: Simd>(b: Blocks<'_, S>, half: usize) -> Scales<S> {
         let d = IQ1_M::unit(b.span);
         let scale = b.bits(48, |block| 16 * (block / 2) + 6 * (block % 2) + 3 * half, 3);
-        b.centred(b.affine(b.s.halves(|_| d), scale, 0.25, 0.125), 9)
+        b.centred(b.affine(b.s.halves(|_| d), scale, 0.25, 0.125), Self::CENTRE)
     }
 
     #[inline(always)]

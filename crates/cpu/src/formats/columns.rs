@@ -16,7 +16,7 @@ pub const MAX_LANES: usize = 16;
 pub struct Columns<S: Simd> {
     /// By block: four codes at a time.
     pub codes: [[S::Ints; 8]; 8],
-    /// By half and block. Only formats with `HALF_SCALES` fill the second half.
+    /// By half and block. Only formats with `HALF_SCALES` fill the second half, and only those without a `CENTRE` the offsets.
     pub scales: [[S::Floats; 8]; 2],
     pub offsets: [[S::Floats; 8]; 2],
 }
@@ -61,11 +61,23 @@ impl<'a, S: Simd> Turner<'a, S> {
     /// The four words from byte `at` on. That is a turn of `ahead`.
     #[inline(always)]
     pub fn words(&mut self, at: usize) -> [S::Ints; 4] {
-        let (s, rows) = (self.s, self.rows_at::<16>(at));
-        let mut quads = [s.splat_int(0); 4];
-        unroll!(ROW in [0, 1, 2, 3] { quads[ROW] = s.quads(#[inline(always)] |quad| rows[4 * quad + ROW]) });
+        let rows = self.rows_at(at);
         self.ahead.after_turn::<S>();
-        s.transpose_quads(quads)
+        self.s.turn_four(
+            #[inline(always)]
+            |lane| rows[lane],
+        )
+    }
+
+    /// The eight words from byte `at` on, which count as so many turns.
+    #[inline(always)]
+    fn eight_words(&mut self, at: usize, turns: usize) -> [[S::Ints; 4]; 2] {
+        let rows = self.rows_at(at);
+        (0..turns).for_each(|_| self.ahead.after_turn::<S>());
+        self.s.turn_eight(
+            #[inline(always)]
+            |lane| rows[lane],
+        )
     }
 
     #[inline(always)]
@@ -96,21 +108,28 @@ impl<'a, S: Simd> Turner<'a, S> {
         s.and(s.shift_right(word, s.splat_int(from as u32)), s.splat_int((1 << bits) - 1))
     }
 
-    /// A block of 16 bytes whose low nibbles come first, each as `code` makes it.
+    /// The codes of a block whose low nibbles come first, each as `code` makes it.
     #[inline(always)]
-    fn nibbles(&mut self, at: usize, code: impl Fn(S::Ints) -> S::Ints, out: &mut [S::Ints; 8]) {
-        let words = self.words(at);
+    fn nibbles(&self, words: [S::Ints; 4], code: impl Fn(S::Ints) -> S::Ints, out: &mut [S::Ints; 8]) {
         unroll!(WORD in [0, 1, 2, 3] {
             (out[WORD], out[4 + WORD]) = (code(self.field(words[WORD], 0, 4, 0)), code(self.field(words[WORD], 4, 4, 0)));
         });
     }
-}
 
-impl<S: Simd> Columns<S> {
-    /// For `value = scale (code − centre)`.
+    /// Blocks of an F16 and such nibbles. Wide vectors turn the F16 with them, where there are bytes before it to read.
     #[inline(always)]
-    fn centre(&mut self, s: S, [half, block]: [usize; 2], scale: S::Floats, centre: u8) {
-        (self.scales[half][block], self.offsets[half][block]) = (scale, s.mul(scale, s.splat(-f32::from(centre))));
+    fn small_blocks(&mut self, blocks: usize, code: impl Fn(S::Ints) -> S::Ints + Copy, out: &mut Columns<S>) {
+        let s = self.s;
+        for block in 0..blocks.min(8) {
+            let words;
+            (out.scales[0][block], words) = if S::LANES < MAX_LANES || block == 0 {
+                (self.half(18 * block), self.words(18 * block + 2))
+            } else {
+                let [[.., before], words] = self.eight_words(18 * block - 14, 1);
+                (s.low_halves(s.shift_right(before, s.splat_int(16))), words)
+            };
+            self.nibbles(words, code, &mut out.codes[block]);
+        }
     }
 }
 
@@ -132,10 +151,10 @@ impl HasColumns for Q8_0 {
     fn columns<S: Simd>(rows: &mut Turner<S>, blocks: usize, out: &mut Columns<S>) {
         let s = rows.s;
         for block in 0..blocks.min(8) {
-            out.centre(s, [0, block], rows.half(34 * block), 128);
-            unroll!(HALF in [0, 1] {
-                let words = rows.words(34 * block + 2 + 16 * HALF);
-                unroll!(WORD in [0, 1, 2, 3] { out.codes[block][4 * HALF + WORD] = s.xor(words[WORD], s.splat_byte(128)) });
+            out.scales[0][block] = rows.half(34 * block);
+            let words = rows.eight_words(34 * block + 2, 2);
+            unroll!(WORD in [0, 1, 2, 3, 4, 5, 6, 7] {
+                out.codes[block][WORD] = s.xor(words[WORD / 4][WORD % 4], s.splat_byte(Self::CENTRE));
             });
         }
     }
@@ -144,16 +163,13 @@ impl HasColumns for Q8_0 {
 impl HasColumns for Q4_0 {
     #[inline(always)]
     fn columns<S: Simd>(rows: &mut Turner<S>, blocks: usize, out: &mut Columns<S>) {
-        for block in 0..blocks.min(8) {
-            out.centre(rows.s, [0, block], rows.half(18 * block), 8);
-            rows.nibbles(18 * block + 2, |nibbles| nibbles, &mut out.codes[block]);
-        }
+        rows.small_blocks(blocks, |nibbles| nibbles, out);
     }
 }
 
 #[inline(always)]
 fn non_linear<S: Simd>(s: S) -> impl Fn(S::Ints) -> S::Ints + Copy {
-    let levels = s.add_bytes(s.quads(|_| must_cast_ref(&books::IQ4_NL)), s.splat_byte(127));
+    let levels = s.add_bytes(s.quads(|_| must_cast_ref(&books::IQ4_NL)), s.splat_byte(IQ4_NL::CENTRE));
     #[inline(always)]
     move |nibbles| s.lookup(levels, nibbles)
 }
@@ -161,11 +177,7 @@ fn non_linear<S: Simd>(s: S) -> impl Fn(S::Ints) -> S::Ints + Copy {
 impl HasColumns for IQ4_NL {
     #[inline(always)]
     fn columns<S: Simd>(rows: &mut Turner<S>, blocks: usize, out: &mut Columns<S>) {
-        let code = non_linear(rows.s);
-        for block in 0..blocks.min(8) {
-            out.centre(rows.s, [0, block], rows.half(18 * block), 127);
-            rows.nibbles(18 * block + 2, code, &mut out.codes[block]);
-        }
+        rows.small_blocks(blocks, non_linear(rows.s), out);
     }
 }
 
@@ -177,8 +189,12 @@ impl HasColumns for IQ4_XS {
         for block in 0..8 {
             let field =
                 s.or(rows.bits(low, 4 * block, 4), s.shift_left(rows.bits(high, 16 + 2 * block, 2), s.splat_int(4)));
-            out.centre(s, [0, block], s.mul(d, s.sub(s.convert(field), s.splat(32.0))), 127);
-            rows.nibbles(8 + 16 * block, code, &mut out.codes[block]);
+            out.scales[0][block] = s.mul(d, s.sub(s.convert(field), s.splat(32.0)));
+        }
+        for (pair, [even, odd]) in out.codes.as_chunks_mut().0.iter_mut().enumerate() {
+            let words = rows.eight_words(8 + 32 * pair, 2);
+            rows.nibbles(words[0], code, even);
+            rows.nibbles(words[1], code, odd);
         }
     }
 }
@@ -202,12 +218,10 @@ impl HasColumns for Q4_K {
     fn columns<S: Simd>(rows: &mut Turner<S>, _: usize, out: &mut Columns<S>) {
         six_bit_scales(rows, out);
         for (pair, [even, odd]) in out.codes.as_chunks_mut().0.iter_mut().enumerate() {
-            unroll!(HALF in [0, 1] {
-                let words = rows.words(16 + 32 * pair + 16 * HALF);
-                unroll!(WORD in [0, 1, 2, 3] {
-                    even[4 * HALF + WORD] = rows.field(words[WORD], 0, 4, 0);
-                    odd[4 * HALF + WORD] = rows.field(words[WORD], 4, 4, 0);
-                });
+            let words = rows.eight_words(16 + 32 * pair, 2);
+            unroll!(WORD in [0, 1, 2, 3, 4, 5, 6, 7] {
+                let word = words[WORD / 4][WORD % 4];
+                (even[WORD], odd[WORD]) = (rows.field(word, 0, 4, 0), rows.field(word, 4, 4, 0));
             });
         }
     }
@@ -218,18 +232,17 @@ impl HasColumns for Q5_K {
     fn columns<S: Simd>(rows: &mut Turner<S>, _: usize, out: &mut Columns<S>) {
         let s = rows.s;
         six_bit_scales(rows, out);
-        for half in 0..2 {
-            let high = rows.words(16 + 16 * half);
-            unroll!(BLOCK in [0, 2, 4, 6] {
-                let low = rows.words(48 + 16 * (BLOCK + half));
-                unroll!(WORD in [0, 1, 2, 3] {
-                    unroll!(ODD in [0, 1] {
-                        let fifth = rows.field(high[WORD], (BLOCK + ODD) as u32, 1, 4);
-                        out.codes[BLOCK + ODD][4 * half + WORD] = s.or(rows.field(low[WORD], 4 * ODD as u32, 4, 0), fifth);
-                    });
+        let high = rows.eight_words(16, 2);
+        unroll!(BLOCK in [0, 2, 4, 6] {
+            let low = rows.eight_words(48 + 16 * BLOCK, 2);
+            unroll!(WORD in [0, 1, 2, 3, 4, 5, 6, 7] {
+                let (low, high) = (low[WORD / 4][WORD % 4], high[WORD / 4][WORD % 4]);
+                unroll!(ODD in [0, 1] {
+                    let fifth = rows.field(high, (BLOCK + ODD) as u32, 1, 4);
+                    out.codes[BLOCK + ODD][WORD] = s.or(rows.field(low, 4 * ODD as u32, 4, 0), fifth);
                 });
             });
-        }
+        });
     }
 }
 
@@ -242,18 +255,18 @@ impl HasColumns for Q6_K {
         for (word, &scales) in scales.iter().enumerate() {
             unroll!(BYTE in [0, 1, 2, 3] {
                 let top = s.and(s.shift_left(scales, s.splat_int(24 - 8 * BYTE as u32)), s.splat_int(0xff << 24));
-                out.centre(s, [BYTE % 2, 2 * word + BYTE / 2], s.mul(d, s.convert(top)), 32);
+                out.scales[BYTE % 2][2 * word + BYTE / 2] = s.mul(d, s.convert(top));
             });
         }
-        for (group, half) in [(0, 0), (0, 1), (1, 0), (1, 1)] {
-            let high = rows.words(128 + 32 * group + 16 * half);
+        for group in 0..2 {
+            let high = rows.eight_words(128 + 32 * group, 2);
             unroll!(ODD in [0, 1] {
-                let low = rows.words(64 * group + 32 * ODD + 16 * half);
-                unroll!(WORD in [0, 1, 2, 3] {
+                let low = rows.eight_words(64 * group + 32 * ODD, 2);
+                unroll!(WORD in [0, 1, 2, 3, 4, 5, 6, 7] {
+                    let (low, high) = (low[WORD / 4][WORD % 4], high[WORD / 4][WORD % 4]);
                     unroll!(LATE in [0, 1] {
-                        let top = rows.field(high[WORD], (4 * LATE + 2 * ODD) as u32, 2, 4);
-                        let code = s.or(rows.field(low[WORD], 4 * LATE as u32, 4, 0), top);
-                        out.codes[4 * group + 2 * LATE + ODD][4 * half + WORD] = code;
+                        let top = rows.field(high, (4 * LATE + 2 * ODD) as u32, 2, 4);
+                        out.codes[4 * group + 2 * LATE + ODD][WORD] = s.or(rows.field(low, 4 * LATE as u32, 4, 0), top);
                     });
                 });
             });
@@ -263,17 +276,22 @@ impl HasColumns for Q6_K {
 
 /// From rows that are `Staged`.
 #[inline(always)]
-pub fn of_staged<S: Simd>(rows: &mut Turner<S>, blocks: usize, half_scales: bool, out: &mut Columns<S>) {
+pub fn of_staged<S: Simd>(
+    rows: &mut Turner<S>,
+    blocks: usize,
+    [half_scales, offsets]: [bool; 2],
+    out: &mut Columns<S>,
+) {
     for half in 0..2 {
-        for block in 0..blocks.min(8) {
-            out.codes[block][4 * half..][..4].copy_from_slice(&rows.words(128 * half + 16 * block));
+        for (pair, [even, odd]) in out.codes.as_chunks_mut().0.iter_mut().enumerate().take(blocks.div_ceil(2)) {
+            let words = rows.eight_words(128 * half + 32 * pair, 2);
+            (even.as_chunks_mut().0[half], odd.as_chunks_mut().0[half]) = (words[0], words[1]);
         }
     }
     for half in 0..1 + usize::from(half_scales) {
-        for part in 0..2 {
-            let at = 256 + 64 * half + 16 * part;
-            out.scales[half][4 * part..][..4].copy_from_slice(&must_cast::<_, [S::Floats; 4]>(rows.words(at)));
-            out.offsets[half][4 * part..][..4].copy_from_slice(&must_cast::<_, [S::Floats; 4]>(rows.words(at + 32)));
+        out.scales[half] = must_cast(rows.eight_words(256 + 64 * half, 2));
+        if offsets {
+            out.offsets[half] = must_cast(rows.eight_words(288 + 64 * half, 2));
         }
     }
 }

@@ -33,13 +33,14 @@ pub struct Q3_K;
 impl Decoder for Q3_K {
     const FORMAT: Format = Format::Q3_K;
     const MAX_CODE: usize = 7;
+    const CENTRE: u8 = 4;
     const HALF_SCALES: bool = true;
 
     #[inline(always)]
     fn scales<S: Simd>(b: Blocks<'_, S>, half: usize) -> Scales<S> {
         let low = b.bits(96, |block| 16 * (block % 4) + 8 * half + 4 * (block / 4), 4);
         let high = b.bits(104, |block| 16 * (block % 2) + 8 * half + 2 * (block / 2), 2);
-        b.centred(b.affine(b.halves(|_| 108), b.join(low, high, 4), 1.0, -32.0), 4)
+        b.centred(b.affine(b.halves(|_| 108), b.join(low, high, 4), 1.0, -32.0), Self::CENTRE)
     }
 
     #[inline(always)]
@@ -110,6 +111,7 @@ pub struct Q6_K;
 impl Decoder for Q6_K {
     const FORMAT: Format = Format::Q6_K;
     const MAX_CODE: usize = 63;
+    const CENTRE: u8 = 32;
     const HALF_SCALES: bool = true;
 
     #[inline(always)]
@@ -117,7 +119,7 @@ impl Decoder for Q6_K {
         // A signed byte at the top of a lane is 2²⁴ times itself.
         let (s, tops) = (b.s, b.s.ints(|block| ((2 * block + half) << 24) as u32 | 0x80_8080));
         let d = s.mul(b.halves(|_| 208), s.splat(1.0 / (1 << 24) as f32));
-        b.centred(s.mul(d, s.convert(s.lookup(b.quads(|_| 192), tops))), 32)
+        b.centred(s.mul(d, s.convert(s.lookup(b.quads(|_| 192), tops))), Self::CENTRE)
     }
 
     #[inline(always)]
@@ -133,11 +135,12 @@ pub struct IQ4_XS;
 impl Decoder for IQ4_XS {
     const FORMAT: Format = Format::IQ4_XS;
     const MAX_CODE: usize = 240;
+    const CENTRE: u8 = 127;
 
     #[inline(always)]
     fn scales<S: Simd>(b: Blocks<'_, S>, _: usize) -> Scales<S> {
         let scale = b.join(b.bits(0, |block| 32 + 4 * block, 4), b.bits(0, |block| 16 + 2 * block, 2), 4);
-        b.centred(b.affine(b.halves(|_| 0), scale, 1.0, -32.0), 127)
+        b.centred(b.affine(b.halves(|_| 0), scale, 1.0, -32.0), Self::CENTRE)
     }
 
     #[inline(always)]

@@ -11,10 +11,11 @@ pub struct Q8_0;
 impl Decoder for Q8_0 {
     const FORMAT: Format = Format::Q8_0;
     const MAX_CODE: usize = 255;
+    const CENTRE: u8 = 128;
 
     #[inline(always)]
     fn scales<S: Simd>(b: Blocks<'_, S>, _: usize) -> Scales<S> {
-        b.centred(b.halves(|block| 34 * block), 128)
+        b.centred(b.halves(|block| 34 * block), Self::CENTRE)
     }
 
     #[inline(always)]
@@ -29,10 +30,11 @@ pub struct Q4_0;
 impl Decoder for Q4_0 {
     const FORMAT: Format = Format::Q4_0;
     const MAX_CODE: usize = 15;
+    const CENTRE: u8 = 8;
 
     #[inline(always)]
     fn scales<S: Simd>(b: Blocks<'_, S>, _: usize) -> Scales<S> {
-        b.centred(b.halves(|block| 18 * block), 8)
+        b.centred(b.halves(|block| 18 * block), Self::CENTRE)
     }
 
     #[inline(always)]
@@ -55,10 +57,11 @@ pub struct Q5_0;
 impl Decoder for Q5_0 {
     const FORMAT: Format = Format::Q5_0;
     const MAX_CODE: usize = 31;
+    const CENTRE: u8 = 16;
 
     #[inline(always)]
     fn scales<S: Simd>(b: Blocks<'_, S>, _: usize) -> Scales<S> {
-        b.centred(b.halves(|block| 22 * block), 16)
+        b.centred(b.halves(|block| 22 * block), Self::CENTRE)
     }
 
     #[inline(always)]
@@ -91,10 +94,11 @@ pub struct Q2_0;
 impl Decoder for Q2_0 {
     const FORMAT: Format = Format::Q2_0;
     const MAX_CODE: usize = 3;
+    const CENTRE: u8 = 1;
 
     #[inline(always)]
     fn scales<S: Simd>(b: Blocks<'_, S>, _: usize) -> Scales<S> {
-        b.centred(b.halves(|block| 18 * (block / 2)), 1)
+        b.centred(b.halves(|block| 18 * (block / 2)), Self::CENTRE)
     }
 
     #[inline(always)]
@@ -115,10 +119,11 @@ pub struct IQ4_NL;
 impl Decoder for IQ4_NL {
     const FORMAT: Format = Format::IQ4_NL;
     const MAX_CODE: usize = 240;
+    const CENTRE: u8 = 127;
 
     #[inline(always)]
     fn scales<S: Simd>(b: Blocks<'_, S>, _: usize) -> Scales<S> {
-        b.centred(b.halves(|block| 18 * block), 127)
+        b.centred(b.halves(|block| 18 * block), Self::CENTRE)
     }
 
     #[inline(always)]
@@ -133,12 +138,13 @@ pub struct MXFP4;
 impl Decoder for MXFP4 {
     const FORMAT: Format = Format::MXFP4;
     const MAX_CODE: usize = 24;
+    const CENTRE: u8 = 12;
 
     #[inline(always)]
     fn scales<S: Simd>(b: Blocks<'_, S>, _: usize) -> Scales<S> {
         let s = b.s;
         let power = s.reinterpret(s.shift_left(s.ints(|block| b.span[17 * block].into()), s.splat_int(23)));
-        b.centred(s.mul(power, s.splat(0.5)), 12)
+        b.centred(s.mul(power, s.splat(0.5)), Self::CENTRE)
     }
 
     #[inline(always)]

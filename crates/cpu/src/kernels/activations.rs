@@ -18,6 +18,8 @@ pub struct Span {
     /// Of each block's rounded values.
     pub sums: [f32; 8],
     pub half_sums: [[f32; 8]; 2],
+    /// Of each half's codes.
+    pub totals: [[f32; 8]; 2],
 }
 
 impl Span {
@@ -83,11 +85,7 @@ impl<'a> Operand<'a> {
         for index in 0..halves.len().next_multiple_of(8) {
             let block = halves.get(index).zip(scales.get(index)).map_or_else(Block::default, |(&halves, &scale)| {
                 let sum = |half: [i8; 16]| half.into_iter().map(i16::from).sum::<i16>();
-                Block {
-                    codes: bytemuck::cast(halves),
-                    scale,
-                    half_sums: halves.map(|half| f32::from(sum(half)) * scale),
-                }
+                Block { codes: bytemuck::cast(halves), scale, totals: halves.map(|half| f32::from(sum(half))) }
             });
             // SAFETY: the block lies within the row's spans, and the caller rules out races.
             unsafe { store_block(spans, index, block) };
@@ -99,7 +97,7 @@ impl<'a> Operand<'a> {
 struct Block {
     codes: [[u8; 16]; 2],
     scale: f32,
-    half_sums: [f32; 2],
+    totals: [f32; 2],
 }
 
 /// Other threads may be writing other blocks of the same span, so this makes no reference to it.
@@ -108,12 +106,14 @@ unsafe fn store_block(spans: *mut Span, index: usize, block: Block) {
     // SAFETY: the caller owns this block of these spans.
     unsafe {
         let (span, index) = (spans.add(index / 8), index % 8);
+        let half_sums = [block.totals[0] * block.scale, block.totals[1] * block.scale];
         for half in 0..2 {
             (&raw mut (*span).codes[half]).cast::<[u8; 16]>().add(index).write(block.codes[half]);
-            (*span).half_sums[half][index] = block.half_sums[half];
+            (*span).half_sums[half][index] = half_sums[half];
+            (*span).totals[half][index] = block.totals[half];
         }
         (*span).scales[index] = block.scale;
-        (*span).sums[index] = block.half_sums[0] + block.half_sums[1];
+        (*span).sums[index] = half_sums[0] + half_sums[1];
     }
 }
 
@@ -138,7 +138,7 @@ fn quantize_block<S: Simd>(s: S, values: &[f32; BLOCK_VALUES]) -> Block {
     unroll!(PART in [0, 1, 2, 3] { codes[PART] = s.round(s.mul(x[PART], inverse)) });
     let (first, second) = (s.convert(s.add_ints(codes[0], codes[1])), s.convert(s.add_ints(codes[2], codes[3])));
     let sums = s.sums([first, second, first, second]);
-    let mut block = Block { scale, half_sums: [sums[0] * scale, sums[1] * scale], ..Block::default() };
+    let mut block = Block { scale, totals: [sums[0], sums[1]], ..Block::default() };
     s.store_ints(s.pack_bytes(codes), block.codes.as_flattened_mut());
     block
 }

@@ -21,7 +21,7 @@ fn rounded(spans: &[Span], cols: usize) -> Vec<f32> {
 fn multiply(level: Level, weights: Weights<'_>, x: &[f32]) -> (Vec<f32>, Vec<f32>) {
     let (cols, count) = (weights.cols, x.len() / weights.cols);
     // Stale blocks past the end of a row must not count.
-    let mut spans = vec![bytemuck::must_cast([f32::NAN; 96]); count * spans_in(cols)];
+    let mut spans = vec![bytemuck::must_cast([f32::NAN; size_of::<Span>() / 4]); count * spans_in(cols)];
     let operand = Operand { floats: Grid::read_only(x, cols), spans: Grid::new(&mut spans, spans_in(cols)) };
     let mut out = vec![f32::NAN; count * (weights.rows - 1)];
     let product = Product { weights, first_row: 1, inputs: operand.all(), out: Grid::new(&mut out, weights.rows - 1) };
@@ -107,7 +107,8 @@ fn rows_that_were_rounded_elsewhere_become_the_same_spans() {
     let cols = 320;
     let x = Random::new(4).values(cols, 1.0);
     for level in Level::all() {
-        let [mut own, mut adopted] = [(); 2].map(|()| [bytemuck::must_cast::<_, Span>([f32::NAN; 96]); 2]);
+        let [mut own, mut adopted] =
+            [(); 2].map(|()| [bytemuck::must_cast::<_, Span>([f32::NAN; size_of::<Span>() / 4]); 2]);
         let operand = |spans| Operand { floats: Grid::read_only(&x, cols), spans: Grid::new(spans, 2) };
         // SAFETY: this thread owns everything.
         unsafe { operand(&mut own).quantize(level, 0, 0..cols) };

@@ -50,6 +50,7 @@ macro_rules! lanewise {
 impl<const N: usize> Simd for Portable<N> {
     const LANES: usize = N;
     const SHORT_SUMS: bool = false;
+    const FUSES: bool = false;
     const HAS_REGISTERS: bool = false;
     type Ints = [u32; N];
     type Floats = [f32; N];

@@ -5,10 +5,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::{bytes_of, must_cast, pod_read_unaligned};
 
-use super::{Simd, Vbmi, fetch, unroll};
-
-/// The middle of the floats that lie 1 apart.
-const UNIT_STEPS: u32 = ((3 << 22) as f32).to_bits();
+use super::{Simd, UNIT_STEPS, Vbmi, fetch, unroll};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Avx2<const VNNI: bool = false>(());
@@ -248,6 +245,13 @@ impl Avx512 {
         fn join(self, low: __m256i, high: __m256i) -> __m512i {
             _mm512_inserti64x4::<1>(_mm512_castsi256_si512(low), high)
         }
+        fn pair(self, low: &[u8; 32], high: &[u8; 32]) -> __m512i {
+            opaque_wide(self.join(must_cast(*low), must_cast(*high)))
+        }
+        fn even_and_odd_quads(self, a: __m512i, b: __m512i) -> [__m512i; 2] {
+            let (a, b) = (opaque_wide(a), opaque_wide(b));
+            [_mm512_shuffle_i32x4::<0b10_00_10_00>(a, b), _mm512_shuffle_i32x4::<0b11_01_11_01>(a, b)]
+        }
         fn fold(self, a: __m512) -> __m256 {
             let (low, high) = self.split(a);
             _mm256_add_ps(low, high)
@@ -299,6 +303,19 @@ impl Simd for Avx512 {
     #[inline(always)]
     fn quads<'a>(self, quad: impl Fn(usize) -> &'a [u8; 16]) -> __m512i {
         self.join(self.narrow.quads(&quad), self.narrow.quads(|index| quad(index + 2)))
+    }
+
+    /// Loads of 32 bytes take a third fewer instructions than those of 16.
+    #[inline(always)]
+    fn turn_eight<'a>(self, row: impl Fn(usize) -> &'a [u8; 32]) -> [[__m512i; 4]; 2] {
+        let mut pairs = [[self.splat_int(0); 4]; 2];
+        unroll!(PAIR in [0, 1, 2, 3, 4, 5, 6, 7] {
+            let first = PAIR / 4 * 8 + PAIR % 4;
+            pairs[PAIR / 4][PAIR % 4] = self.pair(row(first), row(first + 4));
+        });
+        let (early, late) = (self.transpose_quads(pairs[0]), self.transpose_quads(pairs[1]));
+        unroll!(WORD in [0, 1, 2, 3] { [pairs[0][WORD], pairs[1][WORD]] = self.even_and_odd_quads(early[WORD], late[WORD]) });
+        pairs
     }
 
     #[inline(always)]
