@@ -119,7 +119,7 @@ impl Product<'_> {
             // SAFETY: the shapes were checked above, and the caller rules out races.
             with_nibbles!(weights.format, Format => return unsafe {
                 if is_tiled {
-                    tiles::multiply(level, Tiling::staged::<Format>(nibbles::stage::<Format>), self, unpacked)
+                    tiles::multiply(level, Tiling::of_nibbles::<Format>(), self, unpacked)
                 } else {
                     nibbles::multiply::<Format>(v, self, unpacked)
                 }
@@ -137,7 +137,7 @@ impl Product<'_> {
                 weights.format,
                 Format => match inputs.len() {
                     1 => dots::multiply_one::<Format>(level, self),
-                    _ if is_tiled => tiles::multiply(level, Tiling::staged::<Format>(spans::stage::<Format>), self, unpacked),
+                    _ if is_tiled => tiles::multiply(level, Tiling::staged::<Format>(), self, unpacked),
                     _ => dots::multiply_few::<Format>(level, self),
                 },
                 floats::multiply(level, self, unpacked)

@@ -71,7 +71,7 @@ impl<'a, S: Simd> Turner<'a, S> {
 
     /// The eight words from byte `at` on, which count as so many turns.
     #[inline(always)]
-    fn eight_words(&mut self, at: usize, turns: usize) -> [[S::Ints; 4]; 2] {
+    pub fn eight_words(&mut self, at: usize, turns: usize) -> [[S::Ints; 4]; 2] {
         let rows = self.rows_at(at);
         (0..turns).for_each(|_| self.ahead.after_turn::<S>());
         self.s.turn_eight(

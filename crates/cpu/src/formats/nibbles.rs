@@ -78,11 +78,35 @@ impl Nibbles {
     #[inline(always)]
     pub fn codes<D: HasNibbles>(&self, v: Vbmi) -> [__m512i; 4] {
         let ([first, second], s) = (self.nibbles, v.wide());
-        let early = table!([u8; 64], at => D::CODES[at >> 3 & 1][at % (1 << D::LEVEL_BITS)]);
+        let early = early_codes::<D>();
         let late = table!([u8; 64], at => D::CODES[at & 1][(at % 16) >> (4 - D::LEVEL_BITS)]);
         let high = [s.shift_right(first, s.splat_int(4)), s.shift_right(second, s.splat_int(4))];
         [v.bytes_of(early, first), v.bytes_of(early, high[0]), v.bytes_of(late, second), v.bytes_of(late, high[1])]
     }
+
+    /// The values in order, all in the first's form. Quad q of the vectors has blocks 2 q and 2 q + 1. The scales are those
+    /// of the first halves, and then of the second ones.
+    #[inline(always)]
+    pub fn in_order<D: HasNibbles>(&self, v: Vbmi) -> Self {
+        let ([first, second], low) = (self.nibbles, 16 >> D::LEVEL_BITS);
+        let [a, b, c] = [low, low << 1, low << 2 & 15];
+        let second = v.parities(second, [a, b, c, 1, a << 4, b << 4, c << 4, 16]);
+        let scales = v.floats_of(self.scales, table!([u32; 16], at => at % 8 * 2 + at / 8));
+        Self { nibbles: v.interleave([first, second]), scales }
+    }
+
+    /// The codes of the first four values in each lane of such `nibbles`, and of the last four.
+    #[inline(always)]
+    pub fn ordered_codes<D: HasNibbles>(v: Vbmi, nibbles: __m512i) -> [__m512i; 2] {
+        let first = v.bit_fields(nibbles, table!([u8; 64], at => at / 4 % 2 * 32 + at % 4 * 4));
+        let last = v.bit_fields(nibbles, table!([u8; 64], at => at / 4 % 2 * 32 + at % 4 * 4 + 16));
+        [v.bytes_of(early_codes::<D>(), first), v.bytes_of(early_codes::<D>(), last)]
+    }
+}
+
+#[inline(always)]
+fn early_codes<D: HasNibbles>() -> __m512i {
+    table!([u8; 64], at => D::CODES[at >> 3 & 1][at % (1 << D::LEVEL_BITS)])
 }
 
 #[inline(always)]

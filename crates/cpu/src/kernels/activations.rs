@@ -107,11 +107,11 @@ unsafe fn store_block(spans: *mut Span, index: usize, block: Block) {
     unsafe {
         let (span, index) = (spans.add(index / 8), index % 8);
         let half_sums = [block.totals[0] * block.scale, block.totals[1] * block.scale];
-        for half in 0..2 {
-            (&raw mut (*span).codes[half]).cast::<[u8; 16]>().add(index).write(block.codes[half]);
-            (*span).half_sums[half][index] = half_sums[half];
-            (*span).totals[half][index] = block.totals[half];
-        }
+        unroll!(HALF in [0, 1] {
+            (&raw mut (*span).codes[HALF]).cast::<[u8; 16]>().add(index).write(block.codes[HALF]);
+            (*span).half_sums[HALF][index] = half_sums[HALF];
+            (*span).totals[HALF][index] = block.totals[HALF];
+        });
         (*span).scales[index] = block.scale;
         (*span).sums[index] = half_sums[0] + half_sums[1];
     }

@@ -1,4 +1,4 @@
-//! `dots`, `prepared` and the tiles' `stage` for weights that are decoded to `Nibbles`.
+//! `dots`, `prepared` and the tiles' `unpack` for weights that are decoded to `Nibbles`.
 //!
 //! The inputs are turned to match, once for each call. A span then comes down to one sum in each lane, with one scale.
 
@@ -9,11 +9,12 @@ use esker_device::DECODE_ROWS;
 
 use super::dots::{AHEAD_BYTES, STREAMS, Streams};
 use super::prepared::Line;
-use super::spans::{Scratch, Staged};
+use super::tiles::{Panel, Source, sides};
 use super::{Inputs, Product, Span, spans_in};
+use crate::formats::columns::Turner;
 use crate::formats::nibbles::{HasNibbles, Nibbles};
 use crate::memory::Grid;
-use crate::simd::{Avx512, Level, Simd, Vbmi, prefetch_bytes, table, unroll, with_vbmi};
+use crate::simd::{Avx512, Level, Simd, Trickle, Vbmi, prefetch_bytes, table, unroll, with_vbmi};
 
 /// A span of an input, laid out like `Nibbles::codes`.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -127,31 +128,31 @@ unsafe fn in_streams<D: HasNibbles, const MOST_INPUTS: usize>(v: Vbmi, product: 
     }
 }
 
-/// Decodes the spans that start at `[first, stride]` bytes into `data`, and has `store` make each place in `out` of one.
+/// Decodes the spans that start at `[first, stride]` bytes into `data`, and puts what `finish` makes of each in `out`.
 #[inline(always)]
-fn decode_into<D: HasNibbles, T>(
+fn decode_into<D: HasNibbles>(
     v: Vbmi,
     data: &[u8],
     [first, stride]: [usize; 2],
-    out: &mut [T],
-    store: impl Fn(&[u8], Nibbles, &mut T),
+    out: &mut [Nibbles],
+    finish: impl Fn(&[u8], Nibbles) -> Nibbles,
 ) {
     for (index, out) in out.chunks_mut(2).enumerate() {
         let start = first + 2 * index * stride;
         let pair = [&data[start..], &data[start + (out.len() - 1) * stride..]];
         let [early, late] = Nibbles::of::<D>(v, pair);
-        store(pair[0], early, &mut out[0]);
+        out[0] = finish(pair[0], early);
         if let Some(out) = out.get_mut(1) {
-            store(pair[1], late, out);
+            *out = finish(pair[1], late);
         }
     }
 }
 
 /// As `prepared::prepare`, for the rows that `data` starts with.
 pub fn prepare<D: HasNibbles>(v: Vbmi, data: &[u8], out: &mut [Line]) {
-    with_vbmi!(v => decode_into::<D, Nibbles>(v, data, [0, D::SPAN_BYTES], cast_slice_mut(out), #[inline(always)] |span, nibbles, out| {
+    with_vbmi!(v => decode_into::<D>(v, data, [0, D::SPAN_BYTES], cast_slice_mut(out), #[inline(always)] |span, nibbles| {
         prefetch_bytes(span.as_ptr().wrapping_add(2 * AHEAD_BYTES), D::SPAN_BYTES);
-        *out = nibbles;
+        nibbles
     }))
 }
 
@@ -183,24 +184,27 @@ pub unsafe fn multiply_prepared<D: HasNibbles>(
     })
 }
 
-/// A `Stage`, at a level that has `Vbmi`.
-pub fn stage<D: HasNibbles>(level: Level, data: &[u8], starts: [usize; 2], _: &mut Scratch, out: &mut [Staged]) {
-    let v = level.vbmi().expect("only such a level gets this stage");
-    with_vbmi!(v => decode_into::<D, Staged>(v, data, starts, out, #[inline(always)] |_, nibbles, out| {
-        // Undoes `turn`.
-        let (s, [a, b, c, d]) = (v.wide(), nibbles.codes::<D>(v));
-        let parts = [v.regroup([a, b]), v.regroup([c, d])];
-        unroll!(GROUP in [0, 1] {
-            unroll!(HALF in [0, 1] {
-                let lanes = table!([u32; 16], at => at % 4 * 8 + at / 4 * 2 + HALF);
-                let codes = s.lookup(v.lanes_of_two([parts[0][GROUP], parts[1][GROUP]], lanes), ACROSS);
-                s.store_ints(codes, &mut out.codes[HALF][64 * GROUP..]);
-            });
-        });
-        let less = -((D::MAX_CODE / 2) as f32);
-        unroll!(HALF in [0, 1] {
-            let twice = v.floats_of(nibbles.scales, table!([u32; 16], at => at % 8 * 2 + HALF));
-            out.scales[HALF] = must_cast(s.mul(twice, must_cast([[1.0; 8], [less; 8]])));
-        });
-    }))
+/// An `Unpack`, at a level that has `Vbmi`. Values are turned while they are still nibbles.
+pub fn unpack<D: HasNibbles>(level: Level, source: Source, panel: Panel, mut ahead: Trickle) -> Trickle {
+    let v = level.vbmi().expect("only such a level unpacks nibbles");
+    let staged = &mut panel.staged[..size_of::<[Nibbles; Avx512::LANES]>()];
+    with_vbmi!(v => {
+        for (side, out) in sides::<Avx512>(panel.columns).iter_mut().enumerate() {
+            let starts = [side * Avx512::LANES * source.row_bytes + source.at, source.row_bytes];
+            decode_into::<D>(v, source.data, starts, cast_slice_mut(staged), #[inline(always)] |_, own| own.in_order::<D>(v));
+            let mut rows = Turner::new(v.wide(), staged, [size_of::<Nibbles>(); 2], ahead);
+            for part in 0..4 {
+                let words = rows.eight_words(32 * part, 2);
+                unroll!(WORD in [0, 1, 2, 3, 4, 5, 6, 7] {
+                    let block = &mut out.codes[part % 2 * 4 + WORD / 4 * 2 + part / 2];
+                    block.as_chunks_mut().0[WORD % 4] = Nibbles::ordered_codes::<D>(v, words[WORD / 4][WORD % 4]);
+                });
+            }
+            for half in 0..1 + usize::from(D::HALF_SCALES) {
+                out.scales[half] = must_cast(rows.eight_words(128 + 32 * half, 2));
+            }
+            ahead = rows.ahead;
+        }
+        ahead
+    })
 }

@@ -24,16 +24,22 @@ const PANEL_BYTES: usize = 2 * MAX_LANES * size_of::<Staged>();
 
 /// A span of a panel of the weights.
 #[derive(Clone, Copy)]
-struct Source<'a> {
+pub struct Source<'a> {
     /// From the panel's first row on.
-    data: &'a [u8],
+    pub data: &'a [u8],
     rows: usize,
-    row_bytes: usize,
-    at: usize,
+    pub row_bytes: usize,
+    pub at: usize,
     blocks: usize,
 }
 
-type Unpack = fn(Level, Source, &mut [u8], Trickle) -> Trickle;
+/// Where a span of a panel goes, and room for one side of it on the way there.
+pub struct Panel<'a> {
+    pub columns: &'a mut [u8],
+    pub staged: &'a mut [u8],
+}
+
+pub type Unpack = fn(Level, Source, Panel, Trickle) -> Trickle;
 
 /// What the tiles know of a format.
 #[derive(Clone, Copy)]
@@ -45,21 +51,34 @@ pub struct Tiling {
     stage: Stage,
     /// The shorter way, for whole panels.
     unpack: Option<Unpack>,
+    /// What unpacking turns of a row's span.
+    turned_bytes: usize,
 }
 
 impl Tiling {
     pub fn packed<D: HasColumns>() -> Self {
-        Self { unpack: Some(unpack::<D>), ..Self::staged::<D>(stage::<D>) }
+        Self { unpack: Some(unpack::<D>), turned_bytes: D::SPAN_BYTES, ..Self::staged::<D>() }
     }
 
-    pub fn staged<D: Decoder>(stage: Stage) -> Self {
+    #[cfg(target_arch = "x86_64")]
+    pub fn of_nibbles<D: crate::formats::nibbles::HasNibbles>() -> Self {
+        let staged = Self::staged::<D>();
+        Self {
+            unpack: Some(super::nibbles::unpack::<D>),
+            turned_bytes: staged.turned_bytes - SPAN_VALUES / 2,
+            ..staged
+        }
+    }
+
+    pub fn staged<D: Decoder>() -> Self {
         Self {
             span_bytes: D::SPAN_BYTES,
             max_code: D::MAX_CODE,
             centre: D::CENTRE,
             half_scales: D::HALF_SCALES,
-            stage,
+            stage: stage::<D>,
             unpack: None,
+            turned_bytes: SPAN_VALUES + (32 << usize::from(D::HALF_SCALES) << usize::from(D::CENTRE == 0)),
         }
     }
 }
@@ -73,8 +92,7 @@ pub unsafe fn multiply(level: Level, format: Tiling, product: Product<'_>, unpac
     let (panel, rest) = unpacked.split_at_mut(PANEL_BYTES);
     let (staged, rest) = rest.split_at_mut(size_of::<[Staged; MAX_LANES]>());
     let sums: &mut [f32] = cast_slice_mut(&mut rest[..4 * height * inputs.len()]);
-    let staged_bytes = SPAN_VALUES + (32 << usize::from(format.half_scales) << usize::from(format.centre == 0));
-    let turned_bytes = if format.unpack.is_some() { row_bytes } else { spans * staged_bytes };
+    let turned_bytes = format.turned_bytes * weights.cols / SPAN_VALUES;
     let steps = [2 * turned_bytes / 16, inputs.len() * weights.cols / BLOCK_VALUES];
     let (data, mut scratch) = (weights.bytes_of(first_row..weights.rows), Scratch::new());
     let mut starts = [std::ptr::null(); MOST_INPUTS];
@@ -89,7 +107,7 @@ pub unsafe fn multiply(level: Level, format: Tiling, product: Product<'_>, unpac
             let (at, blocks) = (span * format.span_bytes, (weights.cols / BLOCK_VALUES - 8 * span).min(8));
             let source = Source { data: &data[first * row_bytes..], rows, row_bytes, at, blocks };
             ahead = match format.unpack.filter(|_| rows == height) {
-                Some(unpack) => unpack(level, source, panel, ahead),
+                Some(unpack) => unpack(level, source, Panel { columns: panel, staged }, ahead),
                 None => {
                     let room = (&mut scratch, cast_slice_mut(staged));
                     dispatch!(level, s => unpack_staged(s, (level, format), source, room, panel, ahead))
@@ -107,14 +125,14 @@ pub unsafe fn multiply(level: Level, format: Tiling, product: Product<'_>, unpac
     }
 }
 
-fn sides<S: Simd>(panel: &mut [u8]) -> &mut [Columns<S>; 2] {
+pub fn sides<S: Simd>(panel: &mut [u8]) -> &mut [Columns<S>; 2] {
     from_bytes_mut(&mut panel[..size_of::<[Columns<S>; 2]>()])
 }
 
-fn unpack<D: HasColumns>(level: Level, source: Source, panel: &mut [u8], mut ahead: Trickle) -> Trickle {
+fn unpack<D: HasColumns>(level: Level, source: Source, panel: Panel, mut ahead: Trickle) -> Trickle {
     let blocks = if const { D::FORMAT.block_values() == BLOCK_VALUES } { source.blocks } else { 8 };
     dispatch!(level, s => {
-        for (side, out) in sides(panel).iter_mut().enumerate() {
+        for (side, out) in sides(panel.columns).iter_mut().enumerate() {
             let data = &source.data[side * source.rows / 2 * source.row_bytes + source.at..];
             let mut rows = Turner::new(s, data, [source.row_bytes, blocks * D::SPAN_BYTES / 8], ahead);
             D::columns(&mut rows, blocks, out);
