@@ -199,16 +199,17 @@ impl HasColumns for IQ4_XS {
     }
 }
 
-/// For spans that start `d m c:12`.
+/// For spans that start `d m c:12`. The scales of odd blocks are taken `odd` times.
 #[inline(always)]
-fn six_bit_scales<S: Simd>(rows: &mut Turner<S>, out: &mut Columns<S>) {
+fn six_bit_scales<S: Simd>(rows: &mut Turner<S>, odd: f32, out: &mut Columns<S>) {
     let (s, [factors, scales, minimums, nibbles]) = (rows.s, rows.words(0));
     let (d, less) = (s.low_halves(factors), s.sub(s.zero(), s.low_halves(s.shift_right(factors, s.splat_int(16)))));
+    let d = [d, s.mul(d, s.splat(odd))];
     let later_scales = s.or(rows.field(nibbles, 0, 4, 0), rows.field(scales, 6, 2, 4));
     let later_minimums = s.or(rows.field(nibbles, 4, 4, 0), rows.field(minimums, 6, 2, 4));
     unroll!(BLOCK in [0, 1, 2, 3, 4, 5, 6, 7] {
         let [scales, minimums] = if BLOCK < 4 { [scales, minimums] } else { [later_scales, later_minimums] };
-        out.scales[0][BLOCK] = s.mul(d, s.convert(rows.bits(scales, BLOCK % 4 * 8, 6)));
+        out.scales[0][BLOCK] = s.mul(d[BLOCK % 2], s.convert(rows.bits(scales, BLOCK % 4 * 8, 6)));
         out.offsets[0][BLOCK] = s.mul(less, s.convert(rows.bits(minimums, BLOCK % 4 * 8, 6)));
     });
 }
@@ -216,12 +217,14 @@ fn six_bit_scales<S: Simd>(rows: &mut Turner<S>, out: &mut Columns<S>) {
 impl HasColumns for Q4_K {
     #[inline(always)]
     fn columns<S: Simd>(rows: &mut Turner<S>, _: usize, out: &mut Columns<S>) {
-        six_bit_scales(rows, out);
+        // Sums in 32 bits have room for the high nibbles as they are.
+        let high = if S::SHORT_SUMS { 0 } else { 4 };
+        six_bit_scales(rows, 1.0 / (1 << high) as f32, out);
         for (pair, [even, odd]) in out.codes.as_chunks_mut().0.iter_mut().enumerate() {
             let words = rows.eight_words(16 + 32 * pair, 2);
             unroll!(WORD in [0, 1, 2, 3, 4, 5, 6, 7] {
                 let word = words[WORD / 4][WORD % 4];
-                (even[WORD], odd[WORD]) = (rows.field(word, 0, 4, 0), rows.field(word, 4, 4, 0));
+                (even[WORD], odd[WORD]) = (rows.field(word, 0, 4, 0), rows.field(word, 4, 4, high));
             });
         }
     }
@@ -231,7 +234,7 @@ impl HasColumns for Q5_K {
     #[inline(always)]
     fn columns<S: Simd>(rows: &mut Turner<S>, _: usize, out: &mut Columns<S>) {
         let s = rows.s;
-        six_bit_scales(rows, out);
+        six_bit_scales(rows, 1.0, out);
         let high = rows.eight_words(16, 2);
         unroll!(BLOCK in [0, 2, 4, 6] {
             let low = rows.eight_words(48 + 16 * BLOCK, 2);

@@ -185,7 +185,7 @@ pub unsafe fn multiply_prepared<D: HasNibbles>(
 }
 
 /// An `Unpack`, at a level that has `Vbmi`. Values are turned while they are still nibbles.
-pub fn unpack<D: HasNibbles>(level: Level, source: Source, panel: Panel, mut ahead: Trickle) -> Trickle {
+pub fn unpack<D: HasNibbles>(level: Level, source: &Source, panel: &mut Panel, mut ahead: Trickle) -> Trickle {
     let v = level.vbmi().expect("only such a level unpacks nibbles");
     let staged = &mut panel.staged[..size_of::<[Nibbles; Avx512::LANES]>()];
     with_vbmi!(v => {

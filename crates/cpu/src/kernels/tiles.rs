@@ -39,7 +39,7 @@ pub struct Panel<'a> {
     pub staged: &'a mut [u8],
 }
 
-pub type Unpack = fn(Level, Source, Panel, Trickle) -> Trickle;
+pub type Unpack = fn(Level, &Source, &mut Panel, Trickle) -> Trickle;
 
 /// What the tiles know of a format.
 #[derive(Clone, Copy)]
@@ -107,7 +107,7 @@ pub unsafe fn multiply(level: Level, format: Tiling, product: Product<'_>, unpac
             let (at, blocks) = (span * format.span_bytes, (weights.cols / BLOCK_VALUES - 8 * span).min(8));
             let source = Source { data: &data[first * row_bytes..], rows, row_bytes, at, blocks };
             ahead = match format.unpack.filter(|_| rows == height) {
-                Some(unpack) => unpack(level, source, Panel { columns: panel, staged }, ahead),
+                Some(unpack) => unpack(level, &source, &mut Panel { columns: panel, staged }, ahead),
                 None => {
                     let room = (&mut scratch, cast_slice_mut(staged));
                     dispatch!(level, s => unpack_staged(s, (level, format), source, room, panel, ahead))
@@ -129,7 +129,7 @@ pub fn sides<S: Simd>(panel: &mut [u8]) -> &mut [Columns<S>; 2] {
     from_bytes_mut(&mut panel[..size_of::<[Columns<S>; 2]>()])
 }
 
-fn unpack<D: HasColumns>(level: Level, source: Source, panel: Panel, mut ahead: Trickle) -> Trickle {
+fn unpack<D: HasColumns>(level: Level, source: &Source, panel: &mut Panel, mut ahead: Trickle) -> Trickle {
     let blocks = if const { D::FORMAT.block_values() == BLOCK_VALUES } { source.blocks } else { 8 };
     dispatch!(level, s => {
         for (side, out) in sides(panel.columns).iter_mut().enumerate() {
