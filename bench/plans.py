@@ -6,7 +6,8 @@
 Parts, run in the order given:
     stages   the tiny models' logits over one to four stages on one card, which does not test separate cards
     speeds   a probe and a start for each case, and from them: predictions within 15% of the measurement; no read
-             10% longer than a longer one, in the cases that say `ladder`; and no phase 5% slower for pinning more
+             10% longer than a longer one, in the cases that say `ladder`; and no phase 5% slower for pinning more.
+             A case is shown and run again, at most twice, if a probe after it finds the cores 15% faster or slower
     sweep    the automatic plan within 5% of the best of `esker bench --sweep`
     disk     the file named `disk` under both caps, which is kept out of the system's cache all the while
 
@@ -25,12 +26,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
+from statistics import geometric_mean
 
 from jobs import Finished, Jobs
 
 FIXTURES = Path(__file__).resolve().parent.parent / "tests" / "fixtures"
 PARTS = ["stages", "speeds", "sweep", "disk"]
 LOGIT_TOLERANCE, PREDICTION_ERROR, CLIFF, NOISE = 0.05, 0.15, 1.1, 1.05
+DRIFT, TRIES = 1.15, 3
 READS = [128, 1024, 8192]
 LADDER = [16, 17, 32, 64, 128, 256, 512, 1024, 2048, 4096]
 DISK_CAPS = {"vram_mib": 12000, "peak_ram_mib": 24000}
@@ -101,15 +104,32 @@ class Trial:
 
         list(ThreadPoolExecutor().map(score, sorted(FIXTURES.glob("*.answers.safetensors"))))
 
+    def probe_cores(self, case: Case) -> float:
+        """The mean of their speeds. The next start predicts from this probe."""
+        lesser = " ".join(re.findall(r"--(?:sms|link-gbs) \S+", case.flags))
+        rig = json.loads(self.esker("probe", flags=f"--gpus 0 --threads {case.threads} {lesser}").stdout)
+        return geometric_mean([*rig["cpu"]["per_core"].values(), rig["ram"]["staging_gbs"]])
+
+    def measure_steadily(self, name: str) -> Figures:
+        """A shared machine's cores can change their speed by half within seconds. Only the probes decide on a retry."""
+        case, reads = CASES[name], ",".join(map(str, sorted({*READS, *(LADDER if "ladder" in name else [])})))
+        flags = f"--json --runs {self.args.runs} --decode {self.args.decode} --read {reads}"
+        after = self.probe_cores(case)
+        for tries_left in reversed(range(TRIES)):
+            figures: Figures = json.loads(self.bench(case, flags).stdout)
+            if "--vram-mib" not in case.flags:
+                break
+            before, after = after, self.probe_cores(case)
+            if max(before / after, after / before) <= DRIFT:
+                break
+            outcome = f"so this is run again: {with_errors(figures)}" if tries_left else "but this last try counts"
+            print(f"drift  {name}: the cores' speed changed by {after / before - 1:+.0%}, {outcome}", flush=True)
+        return figures
+
     def speeds(self) -> None:
         measured: dict[str, Figures] = {}
         for name in self.args.cases:
-            # A shared machine's cores change their speed by a third within minutes, and a start trusts an old probe.
-            lesser = " ".join(re.findall(r"--(?:sms|link-gbs) \S+", CASES[name].flags))
-            self.esker("probe", flags=f"--gpus 0 --threads {CASES[name].threads} {lesser}")
-            reads = ",".join(map(str, sorted({*READS, *(LADDER if "ladder" in name else [])})))
-            flags = f"--json --runs {self.args.runs} --decode {self.args.decode} --read {reads}"
-            figures = measured[name] = json.loads(self.bench(CASES[name], flags).stdout)
+            figures = measured[name] = self.measure_steadily(name)
             self.judge_predictions(name, figures)
             if "ladder" in name:
                 self.judge_ladder(name, figures)
@@ -119,9 +139,7 @@ class Trial:
             self.say(NOISE * min(gains.values()) >= 1, f"from {less} to {more}: {line}")
 
     def judge_predictions(self, name: str, figures: Figures) -> None:
-        errors = {key: figures[f"predicted_{key}"] / figures[key] - 1 for key in speeds_in(figures)}
-        line = ", ".join(f"{key} {figures[key]:.0f} (predicted {error:+.0%})" for key, error in errors.items())
-        self.say(max(map(abs, errors.values())) <= PREDICTION_ERROR, f"{name}: {line}")
+        self.say(max(map(abs, errors_in(figures).values())) <= PREDICTION_ERROR, f"{name}: {with_errors(figures)}")
 
     def judge_ladder(self, name: str, figures: Figures) -> None:
         times = {tokens: 1000 * tokens / figures[key] for tokens in LADDER if (key := f"read_{tokens}_tps") in figures}
@@ -171,6 +189,14 @@ class Trial:
 
 def speeds_in(figures: Figures) -> list[str]:
     return [key for key in ["decode_tps", *(f"read_{tokens}_tps" for tokens in READS)] if key in figures]
+
+
+def errors_in(figures: Figures) -> Figures:
+    return {key: figures[f"predicted_{key}"] / figures[key] - 1 for key in speeds_in(figures)}
+
+
+def with_errors(figures: Figures) -> str:
+    return ", ".join(f"{key} {figures[key]:.0f} (predicted {error:+.0%})" for key, error in errors_in(figures).items())
 
 
 def main() -> int:
