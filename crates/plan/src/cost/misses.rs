@@ -7,48 +7,45 @@ use crate::share::{MOST_USED, MissCosts};
 
 /// A flag's way to the host and back, and the cores' start and end, less what they gain by preparing guessed experts.
 /// Fitted to 8 Xeon threads.
-pub(super) const CORE_START_SECONDS: f64 = 22.5e-6;
+pub(super) const CORE_START_SECONDS: f64 = 25e-6;
 
 /// The host's calls that start a peer, which hold the cores up too, and the latency of its two copies. Not measured.
 const PEER_CALL_SECONDS: f64 = 15e-6;
 const PEER_COPY_SECONDS: f64 = 15e-6;
 
-/// Reading an expert in a prompt against reading it in a decode step. Fitted to reads of 128 tokens behind a slow link.
-const FIRST_USE_IN_PROMPT: f64 = 1.1;
-
 /// A further use in a span, with its sum, against the probe's, which are dot products. Fitted to reads behind a slow link.
-const FURTHER_USE_IN_PROMPT: f64 = 0.58;
+const FURTHER_USE_IN_PROMPT: f64 = 0.5;
 
 /// Of a prompt's misses, for the load that their uses put on RAM. The true share would make faster cores look worse.
 const USUAL_CORE_SHARE: f64 = 0.4;
 
 /// For the host to share a layer's misses out and to queue its work, while the link or the cores wait. Fitted to short reads.
-const SHARING_SECONDS: f64 = 225e-6;
+const SHARING_SECONDS: f64 = 300e-6;
 
 /// The cores wait for their rounded rows to come, and for the last sums to go: for this share of the time of all sums.
-const WAIT_FOR_ROWS: f64 = 0.75;
+const WAIT_FOR_ROWS: f64 = 0.9;
 
 /// What the cores' [late part](crate::parts) gains, as a share of the card's time for a layer without its experts.
-const LATE_SHARE: f64 = 0.25;
+const LATE_SHARE: f64 = 0.2;
 
 /// The share of a guessed expert's copy that the card waits for all the same. Fitted to reads of 8,192 tokens.
 const UNHIDDEN_SHARE: f64 = 0.05;
 
 /// What guessing adds to a layer, and the part of a copy's time for which the link idles because only whole experts are
 /// copied. Fitted to both stand-ins on an H100.
-const GUESS_SECONDS: f64 = 3e-6;
-const IDLE_COPY: f64 = 0.25;
+const GUESS_SECONDS: f64 = 2.5e-6;
+const IDLE_COPY: f64 = 0.3;
 
 /// The odds of a hit are so many times the odds that an expert is cached: while decoding, when the cache follows the
 /// conversation, and in a prompt, when it knows only the long run. Fitted to the stand-ins, and to the simulation in
 /// docs/cache-policy.md.
 const DECODE_ODDS: f64 = 11.5;
-const PROMPT_ODDS: f64 = 5.4;
+const PROMPT_ODDS: f64 = 4.9;
 
 /// On a link of so many bytes a second, the cache gets half of what following the conversation can gain.
 const HALF_GAIN_LINK: f64 = 14e9;
 /// The share of that gain which is left where each admission must be staged.
-const UNPINNED_GAIN: f64 = 0.3;
+const UNPINNED_GAIN: f64 = 0.27;
 
 fn hit_rate(cached: f64, odds: f64) -> f64 {
     odds * cached / (1.0 + (odds - 1.0) * cached)
@@ -183,7 +180,6 @@ pub struct PromptMisses {
     used: f64,
     further_uses: f64,
     costs: MissCosts,
-    first_use: f64,
     unpinned: f64,
     ram_seconds: f64,
     /// What a use on the cores adds to the link's time, since its row comes back.
@@ -211,7 +207,6 @@ impl PromptMisses {
             used,
             further_uses,
             costs: miss_costs(work, link.min(host.ram), host),
-            first_use: host.first_use(FIRST_USE_IN_PROMPT * work.expert_bytes, work.lookup_weights) / work.experts,
             unpinned: 1.0 - host.pinned,
             return_seconds: own_rows * work.use_bytes / 2.0 / work.expert_layers / link,
             ram_seconds: (work.expert_bytes / work.experts + core_uses * use_bytes) / host.ram,
@@ -251,7 +246,7 @@ impl PromptMisses {
     fn core_seconds(&self, left: f64) -> [f64; 2] {
         let sending = WAIT_FOR_ROWS * self.return_seconds;
         [
-            self.first_use + sending,
+            self.costs.core_first_use + sending,
             self.further_uses(left) * (FURTHER_USE_IN_PROMPT * self.costs.core_further_use + sending),
         ]
     }
