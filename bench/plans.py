@@ -7,7 +7,7 @@ Parts, run in the order given:
     stages   the tiny models' logits over one to four stages on one card, which does not test separate cards
     speeds   a probe and a start for each case, and from them: predictions within 15% of the measurement; no read
              10% longer than a longer one, in the cases that say `ladder`; and no phase 5% slower for pinning more.
-             A case is shown and run again, at most twice, if a probe after it finds the cores 15% faster or slower
+             A case is shown and run again, at most twice, if a probe after it finds the cores 10% faster or slower
     sweep    the automatic plan within 5% of the best of `esker bench --sweep`
     disk     the file named `disk` under both caps, which is kept out of the system's cache all the while
 
@@ -33,7 +33,7 @@ from jobs import Finished, Jobs
 FIXTURES = Path(__file__).resolve().parent.parent / "tests" / "fixtures"
 PARTS = ["stages", "speeds", "sweep", "disk"]
 LOGIT_TOLERANCE, PREDICTION_ERROR, CLIFF, NOISE = 0.05, 0.15, 1.1, 1.05
-DRIFT, TRIES = 1.15, 3
+DRIFT, TRIES = 1.1, 3
 READS = [128, 1024, 8192]
 LADDER = [16, 17, 32, 64, 128, 256, 512, 1024, 2048, 4096]
 DISK_CAPS = {"vram_mib": 12000, "peak_ram_mib": 24000}

@@ -20,10 +20,7 @@ const FURTHER_USE_IN_PROMPT: f64 = 0.5;
 const USUAL_CORE_SHARE: f64 = 0.4;
 
 /// For the host to share a layer's misses out and to queue its work, while the link or the cores wait. Fitted to short reads.
-const SHARING_SECONDS: f64 = 300e-6;
-
-/// The cores wait for their rounded rows to come, and for the last sums to go: for this share of the time of all sums.
-const WAIT_FOR_ROWS: f64 = 0.9;
+const SHARING_SECONDS: f64 = 330e-6;
 
 /// What the cores' [late part](crate::parts) gains, as a share of the card's time for a layer without its experts.
 const LATE_SHARE: f64 = 0.2;
@@ -244,7 +241,8 @@ impl PromptMisses {
 
     /// For the cores to run that mean: its first use, and all its further ones.
     fn core_seconds(&self, left: f64) -> [f64; 2] {
-        let sending = WAIT_FOR_ROWS * self.return_seconds;
+        // They wait for their rounded rows to come and for the last sums to go, about as long as all sums take.
+        let sending = self.return_seconds;
         [
             self.costs.core_first_use + sending,
             self.further_uses(left) * (FURTHER_USE_IN_PROMPT * self.costs.core_further_use + sending),
