@@ -59,15 +59,17 @@ CASES = {
     "link-6": Case("qwen36", f"{CAP} --link-gbs 6"),
     "28-sms": Case("qwen36", f"{CAP} --link-gbs 25 --sms 28"),
     "pin-0": Case("qwen36", f"{CAP} --pin-gib 0"),
+    "pin-1": Case("qwen36", f"{CAP} --pin-gib 1"),
     "pin-9": Case("qwen36", f"{CAP} --pin-gib 9"),
     "flash-24gb": Case("flash-next", "--vram-mib 24000"),
     "flash-12gb": Case("flash-next", CAP),
     "slice": Case("qwen36", SLICE),
     "slice-12gb": Case("qwen36", f"{CAP} {SLICE}"),
+    "slice-pin-11": Case("qwen36", f"{CAP} {SLICE} --pin-gib 11"),
     "flash-slice": Case("flash-next", SLICE),
     "flash-slice-12gb": Case("flash-next", f"{CAP} {SLICE}"),
 }
-MORE_AND_MORE_PINNED = ["pin-0", "pin-9", "12gb-ladder"]
+MORE_AND_MORE_PINNED = ["pin-0", "pin-1", "pin-9", "12gb-ladder"]
 
 
 class Trial:

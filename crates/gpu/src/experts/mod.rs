@@ -28,7 +28,7 @@ use esker_plan::pool::{ALIGN, LayerExperts};
 pub use guesses::Guesses;
 pub use peer::Peer;
 pub use profile::Profile;
-pub use store::Store;
+pub use store::{Holders, Store};
 pub use streaming::NextLayer;
 pub use tier::Tier;
 pub use vacancies::Vacancies;

@@ -41,6 +41,9 @@ pub struct Staging {
     /// The guesses that have not gone to the link, the likeliest last, and how many it gets at a time.
     unsent: Vec<u32>,
     batch: usize,
+    /// Likewise those that are due but not pinned, and so wait until the cores are free; and their share of all that were due.
+    deferred: Vec<u32>,
+    pub deferred_share: f64,
     /// By expert of the next layer: the share of the rows that is foreseen to use it. Empty if nothing is.
     foreseen: Vec<f32>,
     /// A layer's entries, with the staged experts in them.
@@ -59,6 +62,8 @@ impl Staging {
             wanted: Vec::with_capacity(experts),
             unsent: Vec::with_capacity(experts),
             batch: 0,
+            deferred: Vec::with_capacity(experts),
+            deferred_share: 0.0,
             foreseen: Vec::with_capacity(experts),
             table: PinnedBuffer::new(context, 8 * experts)?,
         })
@@ -90,7 +95,7 @@ impl Staging {
     }
 
     pub fn can_top_up(&self) -> bool {
-        self.batch > 0 && !self.unsent.is_empty()
+        !self.deferred.is_empty() || self.batch > 0 && !self.unsent.is_empty()
     }
 
     /// Closes the layer's end, and returns the address of its table.
@@ -104,6 +109,12 @@ impl Staging {
         std::mem::swap(&mut self.staged, &mut self.earlier_staged);
         self.table.address()
     }
+}
+
+/// Makes `to` the last `count` of `from`.
+fn take_last(to: &mut Vec<u32>, from: &mut Vec<u32>, count: usize) {
+    to.clear();
+    to.extend(from.drain(from.len().saturating_sub(count)..));
 }
 
 impl Tier {
@@ -135,7 +146,7 @@ impl Tier {
     }
 
     /// Opens the layer's end. Lists the guesses that leave room for what the layer's `uses` may want besides, and
-    /// sends those that should arrive within `seconds`.
+    /// sends those that should arrive within `seconds`, as far as that needs no cores.
     pub(super) fn stage_guesses(
         &mut self,
         cache: &Cache,
@@ -153,44 +164,57 @@ impl Tier {
         let room = self.staging.bytes() / cache.shapes[layer].bytes_each;
         let spare = if room >= cache.missing(layer).count() { room } else { room.saturating_sub(uses) };
         let expected = self.guesses(layer, seconds, self.store.unpinned_share());
-        let Staging { unsent, batch, staged, fills_downwards, foreseen, .. } = &mut self.staging;
+        let Staging { unsent, batch, staged, wanted, deferred, deferred_share, fills_downwards, foreseen, .. } =
+            &mut self.staging;
         *fills_downwards ^= true;
         staged.clear();
         foreseen.clear();
         unsent.clear();
         unsent.extend(self.ranking.iter().take(spare.min(uses)).rev().map(|&(_, expert)| expert));
         *batch = expected / WINDOW_BATCHES;
-        let at_once = expected - *batch;
-        self.send_guesses(cache, link, layer, at_once)
-    }
-
-    fn send_guesses(&mut self, cache: &Cache, link: &mut Link, layer: usize, count: usize) -> Result<()> {
-        let Staging { wanted, unsent, .. } = &mut self.staging;
-        wanted.clear();
-        wanted.extend(unsent.drain(unsent.len().saturating_sub(count)..));
+        take_last(wanted, unsent, expected - *batch);
+        deferred.clear();
+        deferred.extend(wanted.extract_if(.., |&mut expert| !self.store.is_pinned(layer, expert)));
+        *deferred_share = deferred.len() as f64 / (deferred.len() + wanted.len()).max(1) as f64;
         self.stage_wanted(cache, link, layer)?;
         flush(&link.stream)
     }
 
-    /// Gives the link a batch of guesses if it has run out.
+    /// Gives the link a batch of the deferred guesses, or else one of further ones if it has run out.
     pub(super) fn top_up(&mut self, cache: &Cache, link: &mut Link, layer: usize) -> Result<()> {
-        if link.stream.is_done()? { self.send_guesses(cache, link, layer, self.staging.batch) } else { Ok(()) }
+        let Staging { wanted, unsent, deferred, batch, .. } = &mut self.staging;
+        if deferred.is_empty() && !link.stream.is_done()? {
+            return Ok(());
+        }
+        take_last(wanted, if deferred.is_empty() { unsent } else { deferred }, (*batch).max(1));
+        self.stage_wanted(cache, link, layer)?;
+        flush(&link.stream)
     }
 
-    /// Copies `wanted` to the next places.
+    /// Copies `wanted` to the next places. The cores can stage only a little ahead of the link, so few pinned experts go
+    /// before the others: those that it has time for meanwhile.
     pub(super) fn stage_wanted(&mut self, cache: &Cache, link: &mut Link, layer: usize) -> Result<()> {
         let (staging, bytes) = (&mut self.staging, cache.shapes[layer].bytes_each);
         let (first, end) = (staging.staged.len(), staging.staged.len() + staging.wanted.len());
         assert!(end * bytes <= staging.bytes(), "the area was sized for this span");
-        staging.wanted.sort_unstable();
+        let (store, costs) = (&self.store, &self.costs[layer]);
+        staging.wanted.sort_unstable_by_key(|&expert| (store.is_pinned(layer, expert), expert));
         staging.staged.extend(&staging.wanted);
-        let free = ((staging.bytes() - staging.earlier_bytes) / bytes).clamp(first, end);
-        self.send_staged(link, layer, first..free, bytes)?;
-        if free < end {
+        let unpinned = staging.wanted.partition_point(|&expert| !store.is_pinned(layer, expert));
+        let may_read_disk = store.is_mapped || staging.wanted.iter().any(|&expert| !store.holds(layer, expert));
+        let meanwhile = (unpinned as f64 * (costs.staging / costs.link).max(1.0)).ceil() as usize;
+        let middle = if may_read_disk { end } else { end.min(first.saturating_add(meanwhile)) };
+        [first..middle, middle..end].into_iter().try_for_each(|places| self.send_when_free(link, layer, places, bytes))
+    }
+
+    fn send_when_free(&mut self, link: &mut Link, layer: usize, places: Range<usize>, bytes: usize) -> Result<()> {
+        let free = ((self.staging.bytes() - self.staging.earlier_bytes) / bytes).clamp(places.start, places.end);
+        self.send_staged(link, layer, places.start..free, bytes)?;
+        if free < places.end {
             link.stream.wait(&self.staging.vacated)?;
             self.staging.earlier_bytes = 0;
         }
-        self.send_staged(link, layer, free..end, bytes)
+        self.send_staged(link, layer, free..places.end, bytes)
     }
 
     fn send_staged(&mut self, link: &mut Link, layer: usize, places: Range<usize>, bytes: usize) -> Result<()> {

@@ -1,6 +1,6 @@
 //! The experts in RAM: on huge pages, and pinned layer by layer as far as allowed.
 //!
-//! Each layer has places for some or all of its experts. Those without one are read from the model's files, which
+//! Each layer has places for some or all of its experts, of which the first are pinned. Those without one are read from the model's files, which
 //! for an anchored one happens only when the card's pool is made.
 //! A mapped store has no RAM of its own: each expert's place is in its file, whose pages the system caches.
 
@@ -39,6 +39,34 @@ impl StoredLayer {
     }
 }
 
+/// The experts with which a layer's places start.
+#[derive(Default)]
+pub struct Holders {
+    /// The most popular first.
+    pub experts: Vec<u32>,
+    /// So many of those will be on the card too.
+    pub on_card: usize,
+    /// The number of others that never leave it.
+    pub anchored: usize,
+}
+
+impl Holders {
+    /// By place, if so many are `pinned`. The link brings mostly experts that are about as popular as the last on the card:
+    /// hotter ones stay there, and the cores take colder ones. In each part, neighbours in the file stay so.
+    fn in_places(mut self, pinned: usize) -> Vec<u32> {
+        let hottest = self.on_card.saturating_sub(pinned / 3).min(self.experts.len() - pinned);
+        self.experts.rotate_left(hottest);
+        self.experts[..pinned].sort_unstable();
+        self.experts[pinned..].sort_unstable();
+        self.experts
+    }
+}
+
+/// How many of a layer's `places` are pinned, if `most_bytes` of `all_bytes` may be.
+fn pinned_places(places: usize, most_bytes: usize, all_bytes: usize) -> usize {
+    (places as f64 * (most_bytes as f64 / all_bytes as f64).min(1.0)) as usize
+}
+
 pub struct Store {
     /// Ahead of the buffer, so that they are unpinned before it goes.
     layers: Vec<StoredLayer>,
@@ -59,12 +87,13 @@ impl Store {
         shapes.iter().map(|shape| LayerExperts { count: places(shape.count), ..*shape }).collect()
     }
 
-    /// Fills the places that `room` counts. `choose` gives so many of a layer's experts, and how many are anchored. `progress`
-    /// gets the bytes of each layer as it is read.
+    /// Fills the places that `room` counts. `choose` gives so many of a layer's experts. `pin` will get `pinned_bytes`.
+    /// `progress` gets the bytes of each layer as it is read.
     pub fn load(
         layers: &[Layer],
         room: &[LayerExperts],
-        mut choose: impl FnMut(usize, usize) -> (Vec<u32>, usize),
+        pinned_bytes: usize,
+        mut choose: impl FnMut(usize, usize) -> Holders,
         cores: &dyn Cores,
         mut progress: impl FnMut(usize),
     ) -> Result<Self> {
@@ -72,11 +101,12 @@ impl Store {
             Error::Memory(format!("cannot take RAM for the experts: {error}; close other programs"))
         })?;
         let (mut stored, mut start) = (Vec::new(), 0);
+        let all_bytes = room.iter().map(|shape| shape.count * shape.bytes_each).sum();
         for (index, (layer, &shape)) in layers.iter().zip(room).enumerate() {
             let (LayerExperts { count, bytes_each }, files) = (shape, experts_of(layer).cloned());
-            let ((mut holders, anchored), mut places) =
-                (choose(index, count), vec![None; files.as_ref().map_or(0, Experts::count)]);
-            holders.sort_unstable();
+            let (chosen, mut places) = (choose(index, count), vec![None; files.as_ref().map_or(0, Experts::count)]);
+            let (anchored, holders) =
+                (chosen.anchored, chosen.in_places(pinned_places(count, pinned_bytes, all_bytes)));
             (0..).zip(&holders).for_each(|(place, &expert)| places[expert as usize] = Some(place));
             let is_off_link = vec![false; places.len()];
             let layer = StoredLayer {
@@ -104,7 +134,7 @@ impl Store {
     pub fn mapped(layers: &[Layer], shapes: &[LayerExperts], cores: &dyn Cores) -> Result<Self> {
         let none: Vec<_> = shapes.iter().map(|&shape| LayerExperts { count: 0, ..shape }).collect();
         let mut store =
-            Self { is_mapped: true, ..Self::load(layers, &none, |_, _| Default::default(), cores, |_| {})? };
+            Self { is_mapped: true, ..Self::load(layers, &none, 0, |_, _| Default::default(), cores, |_| {})? };
         for layer in &mut store.layers {
             layer.holders.extend(0..layer.places.len() as u32);
             layer.places = layer.holders.iter().copied().map(Some).collect();
@@ -114,9 +144,9 @@ impl Store {
 
     /// Pins the same share of each layer, `most_bytes` in all, and stops where the system refuses. None is pinned yet.
     pub fn pin(&mut self, context: &Context, most_bytes: usize) -> Result<()> {
-        let share = if self.is_mapped { 0.0 } else { (most_bytes as f64 / self.held_bytes() as f64).min(1.0) };
+        let (most_bytes, all_bytes) = (if self.is_mapped { 0 } else { most_bytes }, self.held_bytes());
         for layer in &mut self.layers {
-            let count = (layer.holders.len() as f64 * share) as usize;
+            let count = pinned_places(layer.holders.len(), most_bytes, all_bytes);
             if count == 0 {
                 continue;
             }
@@ -241,5 +271,20 @@ impl Store {
             Some((false, from)) => link.send(cores, to, from.len(), PIECE_BYTES, &copy_from(from)),
             None => link.send(cores, to, stored.bytes_each, PIECE_BYTES, &|at, out| stored.read(expert, at, out)),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_pinned_experts_lie_around_the_last_on_the_card() {
+        let places =
+            |on_card, pinned| Holders { experts: Vec::from_iter((0..9).rev()), on_card, anchored: 0 }.in_places(pinned);
+        assert_eq!(places(4, 3), [3, 4, 5, 0, 1, 2, 6, 7, 8]);
+        assert_eq!(places(1, 6), [3, 4, 5, 6, 7, 8, 0, 1, 2]);
+        assert_eq!(places(7, 6), [0, 1, 2, 3, 4, 5, 6, 7, 8]);
+        assert!([0, 9].into_iter().all(|pinned| places(4, pinned).is_sorted()));
     }
 }

@@ -11,6 +11,7 @@ use std::time::Instant;
 
 use esker_device::Result;
 use esker_model::Mixer;
+use esker_plan::parts::Cut;
 use esker_plan::share::LinkPace;
 
 use super::core_parts::{Part, SpanLayer};
@@ -71,18 +72,18 @@ impl Streaming {
         })
     }
 
-    /// Notes the window of a layer whose routing is known, and returns for how long the cores may work beside its products
-    /// and the guesses that are still on their way. All guesses together take `guess_seconds`.
-    fn note_routing(&mut self, kind: usize, looks_ahead: bool, guess_seconds: f64) -> Result<f64> {
+    /// Notes the window of a layer whose routing is known, and returns for how long the cores may work beside the guesses
+    /// that are still on their way, and beside the share `ahead` of its products. All guesses together take `guess_seconds`.
+    fn note_routing(&mut self, kind: usize, ahead: f64, guess_seconds: f64) -> Result<f64> {
         if let Some(expected) = self.asked_seconds.take() {
             self.link_pace.observe(self.asked[1].elapsed_since(&self.asked[0])?.as_secs_f64(), expected);
         }
         let Self { freed, routed, products: [began, ended], .. } = &*self;
-        let overlap = match (looks_ahead, self.has_products) {
-            (false, _) => 0.0,
-            (true, false) => PRODUCTS_SHARE * self.window_seconds[kind],
-            (true, true) => ended.elapsed_since(began)?.as_secs_f64(),
+        let products = match self.has_products {
+            true => ended.elapsed_since(began)?.as_secs_f64(),
+            false => PRODUCTS_SHARE * self.window_seconds[kind],
         };
+        let overlap = ahead * products;
         let window = if freed.is_done()? { routed.elapsed_since(freed)?.as_secs_f64() } else { 0.0 };
         // A span's first window has no products in it, but the next will.
         self.window_seconds[kind] = window + if self.has_products { 0.0 } else { overlap };
@@ -109,20 +110,19 @@ impl Tier {
     ) -> Result<()> {
         let SpanLayer { queue, block, wiring, span, .. } = own;
         let (layer, uses) = (wiring.layer, span.rows * block.used);
-        // Experts that are not pinned need the cores to reach the link.
-        let looks_ahead = next.is_some_and(|next| next.leaves_link_free) && self.store.is_all_pinned();
+        let looks_ahead = next.is_some_and(|next| next.leaves_link_free);
         let may_cut = looks_ahead && next.is_some_and(|next| next.mixer_follows);
         let chunks = Vec::from_iter(span.chunks(chunk));
         let woken = self.await_routing(cache, link, own, (&chunks[0], chunk), next.map(|next| next.block))?;
         let kind = self.kind(layer);
         self.mixer_times.note()?;
-        let overlap = self.streaming.note_routing(
-            kind,
-            looks_ahead,
-            self.staging.staged.len() as f64 * self.costs[layer].link,
-        )?;
+        // Guesses that are not pinned need the cores to reach the link, which would rest while those went on.
+        let ahead = if looks_ahead { 1.0 - self.staging.deferred_share } else { 0.0 };
+        let overlap =
+            self.streaming.note_routing(kind, ahead, self.staging.staged.len() as f64 * self.costs[layer].link)?;
 
         let cut = may_cut.then(|| self.mixer_times.cut(self.kind(layer + 1), span.rows)).flatten();
+        let cut = cut.map(|cut| Cut { early_seconds: ahead * cut.early_seconds, ..cut });
         self.share_out(cache, layer, span.rows, overlap, cut);
         self.core_parts.hand_over(own)?;
         self.streaming.window_seconds[kind] += woken.elapsed().as_secs_f64();
@@ -130,7 +130,7 @@ impl Tier {
         self.stage_wanted(cache, link, layer)?;
         self.streaming.asked[1].record(&link.stream)?;
         // Staging and the disk would count as the link's time.
-        let is_timed = self.store.is_all_pinned() && self.store.lacking_bytes() == 0;
+        let is_timed = self.staging.wanted.iter().all(|&expert| self.store.is_pinned(layer, expert));
         self.streaming.asked_seconds = is_timed.then(|| self.staging.wanted.len() as f64 * self.costs[layer].link);
         link.precede(&queue.stream)?;
         flush(&link.stream)?;

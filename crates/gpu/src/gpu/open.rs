@@ -25,7 +25,7 @@ use crate::catalog::{Catalog, Hardware};
 use crate::compiler::{Compiler, KernelSpec};
 use crate::driver::{Context, DeviceBuffer, Stream};
 use crate::exchange::{Exchange, ExchangeKernels};
-use crate::experts::{self, Cache, Guesses, Profile, SlotLending, Store, Tier, experts_of};
+use crate::experts::{self, Cache, Guesses, Holders, Profile, SlotLending, Store, Tier, experts_of};
 use crate::link::{Link, PIECE_BYTES};
 use crate::mixer::CacheShape;
 use crate::sampling::Sampler;
@@ -278,13 +278,15 @@ impl Gpu {
         let (mut popularity, room) = (profile.load(shapes), room_in_ram(shapes, &self.options));
         let choose = |layer: usize, places| {
             let on_card = slots.iter().filter(|slot| slot.layer == layer).count();
-            let anchored = experts::anchor(&mut popularity, layer, shapes[layer].count, self.options.anchored);
-            (experts::first_holders(&popularity, layer, [shapes[layer].count, on_card, places]), anchored)
+            let all = shapes[layer].count;
+            let anchored = experts::anchor(&mut popularity, layer, all, self.options.anchored);
+            let experts = experts::first_holders(&popularity, layer, [all, on_card, places]);
+            Holders { experts, on_card: on_card.saturating_sub(all - places), anchored }
         };
         let store = if self.options.maps_experts {
             Store::mapped(layers, shapes, &*self.cores)
         } else {
-            Store::load(layers, &room, choose, &*self.cores, loaded)
+            Store::load(layers, &room, self.options.pinned_bytes.unwrap_or(usize::MAX), choose, &*self.cores, loaded)
         }?;
         if store.is_mapped || store.lacking_bytes() > 0 {
             self.cutting.for_good();

@@ -8,7 +8,7 @@ use esker_device::conformance::{Answers, Formats, Schedule, Shape};
 use esker_device::{Cores, Device, Draw, Input, Misses, Op, PageId, Rows, StateId, Step, forward};
 use esker_gpu::plain_cores::PlainCores;
 use esker_gpu::{Gpu, Options};
-use esker_model::Model;
+use esker_model::{FeedForward, Model};
 use esker_quant::Format;
 
 use crate::{caching, judge, one_page, open, open_with, rig, tiny_flash_next};
@@ -191,4 +191,18 @@ fn guesses_for_the_next_layer_wait_until_the_card_is_done_with_their_places() {
     let [expected, found] = [Options::default(), caching(0, Some(1.0))]
         .map(|options| read_whole(&mut open(&rig, &model, &capacity, &options).unwrap(), &model, ROWS, false));
     assert!(expected == found);
+}
+
+#[test]
+fn a_span_is_the_same_however_many_experts_are_pinned() {
+    const ROWS: usize = 40;
+    let model = Shape { layers: 6, ..Shape::SMALL_HYBRID }.build(Formats::PUBLISHED, 1);
+    let FeedForward::Experts(experts) = &model.layers[0].ffn else { panic!("no experts") };
+    let (rig, capacity) = (rig(86), one_page(&model, ROWS));
+    let read = |options| read_whole(&mut open(&rig, &model, &capacity, &options).unwrap(), &model, ROWS, false);
+    let expected = read(Options::default());
+    for quarters in 0..4 {
+        let pinned_bytes = Some(model.layers.len() * experts.count() * experts.expert_bytes() * quarters / 4);
+        assert!(read(Options { pinned_bytes, ..caching(12, Some(1.0)) }) == expected, "{quarters} quarters");
+    }
 }
