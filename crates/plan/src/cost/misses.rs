@@ -14,7 +14,7 @@ const PEER_CALL_SECONDS: f64 = 15e-6;
 const PEER_COPY_SECONDS: f64 = 15e-6;
 
 /// A further use in a span, with its sum, against the probe's, which are dot products. Fitted to reads behind a slow link.
-const FURTHER_USE_IN_PROMPT: f64 = 0.5;
+const FURTHER_USE_IN_PROMPT: f64 = 0.45;
 
 /// Of a prompt's misses, for the load that their uses put on RAM. The true share would make faster cores look worse.
 const USUAL_CORE_SHARE: f64 = 0.4;
@@ -23,10 +23,10 @@ const USUAL_CORE_SHARE: f64 = 0.4;
 const SHARING_SECONDS: f64 = 330e-6;
 
 /// What the cores' [late part](crate::parts) gains, as a share of the card's time for a layer without its experts.
-const LATE_SHARE: f64 = 0.2;
+const LATE_SHARE: f64 = 0.22;
 
 /// The share of a guessed expert's copy that the card waits for all the same. Fitted to reads of 8,192 tokens.
-const UNHIDDEN_SHARE: f64 = 0.05;
+const UNHIDDEN_SHARE: f64 = 0.065;
 
 /// What guessing adds to a layer, and the part of a copy's time for which the link idles because only whole experts are
 /// copied. Fitted to both stand-ins on an H100.
@@ -42,7 +42,15 @@ const PROMPT_ODDS: f64 = 4.9;
 /// On a link of so many bytes a second, the cache gets half of what following the conversation can gain.
 const HALF_GAIN_LINK: f64 = 14e9;
 /// The share of that gain which is left where each admission must be staged.
-const UNPINNED_GAIN: f64 = 0.27;
+const UNPINNED_GAIN: f64 = 0.2;
+
+/// The experts that the link brings most are pinned first, so its traffic is unpinned less often than they are: by this power.
+const PINNING_POWER: f64 = 2.25;
+
+/// The share of the misses that is pinned, given a profile from an earlier run.
+fn pinned_misses(host: &HostRates) -> f64 {
+    1.0 - (1.0 - host.pinned).powf(PINNING_POWER)
+}
 
 fn hit_rate(cached: f64, odds: f64) -> f64 {
     odds * cached / (1.0 + (odds - 1.0) * cached)
@@ -103,7 +111,7 @@ impl DecodeMisses {
     pub fn new(work: &Work, used: usize, card: &CardRates, host: &HostRates) -> Self {
         let (costs, bytes) =
             (miss_costs(work, card.link_read, host), (work.expert_bytes / work.experts.max(1.0)).max(1.0));
-        let pinned = host.pinned * (1.0 - host.peer.map_or(0.0, |peer| peer.share));
+        let pinned = pinned_misses(host) * (1.0 - host.peer.map_or(0.0, |peer| peer.share));
         let is_free = costs.may_copy_ahead() && host.in_ram >= 1.0;
         let guessing = (card.guesses && is_free).then_some(Guessing { link: card.link, ram: host.ram, pinned });
         let turns = if guessing.is_some() { crowded(costs, USUAL_CHANCE) } else { costs };
@@ -111,12 +119,13 @@ impl DecodeMisses {
         let seconds_per_byte = std::array::from_fn(|misses| {
             // Only pinned experts can cross the link, and both ways draw on the same RAM.
             let [shared, on_cores] = [shares[misses], 0].map(|over_link| turns.decode_seconds(misses, over_link));
-            ((host.pinned * shared + (1.0 - host.pinned) * on_cores) / bytes).max(misses as f64 / host.ram)
+            ((pinned_misses(host) * shared + (1.0 - pinned_misses(host)) * on_cores) / bytes)
+                .max(misses as f64 / host.ram)
         });
         let following =
-            (UNPINNED_GAIN + (1.0 - UNPINNED_GAIN) * host.pinned) * card.link / (card.link + HALF_GAIN_LINK);
+            (UNPINNED_GAIN + (1.0 - UNPINNED_GAIN) * pinned_misses(host)) * card.link / (card.link + HALF_GAIN_LINK);
         let odds = PROMPT_ODDS + following * (DECODE_ODDS - PROMPT_ODDS);
-        let over_link = shares.map(|it| host.pinned * it as f64);
+        let over_link = shares.map(|it| pinned_misses(host) * it as f64);
         let alone = Self { odds, used: used.min(MOST_USED), seconds_per_byte, over_link, guessing };
         host.peer.map_or(alone, |peer| alone.with_peer(&peer, bytes, work.expert_weights / work.experts.max(1.0)))
     }
@@ -204,7 +213,7 @@ impl PromptMisses {
             used,
             further_uses,
             costs: miss_costs(work, link.min(host.ram), host),
-            unpinned: 1.0 - host.pinned,
+            unpinned: 1.0 - pinned_misses(host),
             return_seconds: own_rows * work.use_bytes / 2.0 / work.expert_layers / link,
             ram_seconds: (work.expert_bytes / work.experts + core_uses * use_bytes) / host.ram,
         }
@@ -212,7 +221,7 @@ impl PromptMisses {
 
     /// The seconds that the card waits once the routing is known, and the seconds for which the cores or RAM are busy.
     /// `busy` is the card's own time for the layer, in which the link brings the likeliest experts. The cores go
-    /// on for `overlap` of that, and with all experts pinned for part of the rest.
+    /// on for `overlap` of that, and as far as experts are pinned for part of the rest.
     pub fn expect(&self, busy: f64, overlap: f64) -> [f64; 2] {
         let MissCosts { link, staging, link_fraction, .. } = self.costs;
         // Pinned experts cross while others are staged.
