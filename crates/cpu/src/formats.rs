@@ -11,6 +11,8 @@ mod fields;
 mod k_quants;
 #[cfg(target_arch = "x86_64")]
 pub mod nibbles;
+#[cfg(target_arch = "x86_64")]
+pub mod pairs;
 mod small_blocks;
 
 pub use books::*;

@@ -10,6 +10,8 @@ pub mod kv;
 pub mod lanes;
 #[cfg(target_arch = "x86_64")]
 mod nibbles;
+#[cfg(target_arch = "x86_64")]
+mod pairs;
 mod passes;
 pub mod prepared;
 mod spans;
@@ -27,9 +29,9 @@ use esker_quant::Format;
 
 use self::tiles::Tiling;
 use crate::formats::columns::with_columns;
-#[cfg(target_arch = "x86_64")]
-use crate::formats::nibbles::with_nibbles;
 use crate::formats::{has_book, with_decoder};
+#[cfg(target_arch = "x86_64")]
+use crate::formats::{nibbles::with_nibbles, pairs::with_pairs};
 use crate::memory::Grid;
 use crate::simd::Level;
 
@@ -94,10 +96,20 @@ impl Regime {
 
     /// Whether the weights are unpacked into tiles.
     pub fn is_tiled(self, level: Level, format: Format, inputs: usize) -> bool {
-        // Each further input costs the nibbles' dot products hardly more than it does a tile.
-        let has_nibbles = has_book(format) && level.reads_nibbles();
-        inputs > if self == Regime::Decode || has_nibbles { DECODE_ROWS } else { tiles::most_untiled(format) }
+        inputs > if self == Regime::Decode { DECODE_ROWS } else { most_untiled(level, format) }
     }
+}
+
+/// Up to so many inputs, dot products cost less than turning a panel.
+fn most_untiled(level: Level, format: Format) -> usize {
+    #[cfg(target_arch = "x86_64")]
+    if level.vbmi().is_some() {
+        with_nibbles!(format, _Format => return DECODE_ROWS, ());
+        with_pairs!(format, _Format => return pairs::MOST_INPUTS, ());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = level;
+    with_columns!(format, _Format => 2, if has_book(format) { 4 } else { 8 })
 }
 
 impl Product<'_> {
@@ -124,6 +136,10 @@ impl Product<'_> {
                     nibbles::multiply::<Format>(v, self, unpacked)
                 }
             }, ());
+            if !is_tiled {
+                // SAFETY: as above.
+                with_pairs!(weights.format, Format => return unsafe { pairs::multiply::<Format>(v, self, unpacked) }, ());
+            }
         }
         if is_tiled {
             // SAFETY: as above.

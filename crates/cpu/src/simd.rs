@@ -287,17 +287,10 @@ impl Level {
         }
     }
 
-    /// If there is one, code books are read as `Nibbles`.
+    /// If there is one, code books are read as `Nibbles`, and Q4_K and Q5_K in pairs.
     #[cfg(target_arch = "x86_64")]
     pub fn vbmi(self) -> Option<Vbmi> {
         if let Level::Avx512(s) = self { s.vbmi() } else { None }
-    }
-
-    pub fn reads_nibbles(self) -> bool {
-        #[cfg(target_arch = "x86_64")]
-        return self.vbmi().is_some();
-        #[cfg(not(target_arch = "x86_64"))]
-        false
     }
 
     #[cfg(test)]

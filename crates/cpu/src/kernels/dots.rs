@@ -17,7 +17,7 @@ pub const AHEAD_BYTES: usize = 1024;
 
 /// Formats of over four bits a weight wait for RAM and not for the arithmetic. They gain by twice the streams, and by a
 /// second prefetch, from so near, into the first-level cache.
-const NEAR_BYTES: usize = 256;
+pub const NEAR_BYTES: usize = 256;
 
 const fn waits_for_ram(span_bytes: usize) -> bool {
     span_bytes > 128

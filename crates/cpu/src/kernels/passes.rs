@@ -72,14 +72,19 @@ impl<S: Simd, const RUN: usize, const HALF_SCALES: bool, const CENTRED: bool> Ti
         if const { !S::SHORT_SUMS && RUN < 4 } {
             unreachable!("sums in 32 bits never need a short run");
         }
-        let sums: &mut [[S::Floats; 2]] = cast_slice_mut(sums);
-        for (tile, sums) in sums.chunks_mut(Self::TILE_INPUTS).enumerate() {
+        let (sums, mut first): (&mut [[S::Floats; 2]], _) = (cast_slice_mut(sums), 0);
+        while first < sums.len() {
+            // The last two tiles are about equal, since one with few sums would wait for each.
+            let left = sums.len() - first;
+            let count = if left <= Self::TILE_INPUTS { left } else { left.div_ceil(2).min(Self::TILE_INPUTS) };
+            let sums = &mut sums[first..first + count];
             unroll!(INPUTS in [1, 2, 3, 4, 5, 6] {
                 if const { INPUTS <= Self::TILE_INPUTS } && let Ok(sums) = sums.try_into() {
                     // SAFETY: passed on from the caller.
-                    unsafe { self.add_tile::<INPUTS>(pass, tile * Self::TILE_INPUTS, sums, &mut ahead) };
+                    unsafe { self.add_tile::<INPUTS>(pass, first, sums, &mut ahead) };
                 }
             });
+            first += count;
         }
         ahead
     }

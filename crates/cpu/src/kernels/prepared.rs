@@ -2,7 +2,7 @@
 //! same bits.
 //!
 //! A span is whole cache lines: its codes, laid out like those of inputs, and then its scales. Codes of at most 16 levels
-//! that a shift tells apart, as those of all books are, take a nibble each. The first halves' are the low ones. `Nibbles` take as many lines.
+//! that a shift tells apart, as those of all books are, take a nibble each. The first halves' are the low ones. `Nibbles` and pairs take as many lines.
 
 use std::marker::PhantomData;
 
@@ -16,7 +16,10 @@ use crate::formats::{Decoder, Scales, with_decoder};
 use crate::memory::Grid;
 use crate::simd::{CACHE_LINE, Level, Simd, dispatch, prefetch_bytes, unroll};
 #[cfg(target_arch = "x86_64")]
-use {super::nibbles, crate::formats::nibbles::with_nibbles};
+use {
+    super::{nibbles, pairs},
+    crate::formats::{nibbles::with_nibbles, pairs::with_pairs},
+};
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
@@ -58,6 +61,7 @@ pub fn prepare(level: Level, weights: Weights, first_row: usize, out: &mut [Line
     #[cfg(target_arch = "x86_64")]
     if let Some(v) = level.vbmi() {
         with_nibbles!(weights.format, D => return nibbles::prepare::<D>(v, data, out), ());
+        with_pairs!(weights.format, D => return pairs::prepare::<D>(v, data, out), ());
     }
     with_decoder!(weights.format, D => dispatch!(level, s => for_format::<_, D>(s, #[inline(always)] |s| {
         let (mut scratch, row_bytes) = (Scratch::new(), D::FORMAT.row_bytes(weights.cols));
@@ -146,6 +150,8 @@ pub unsafe fn multiply(
     if let Some(v) = level.vbmi() {
         // SAFETY: passed on from the caller.
         with_nibbles!(weights.format, D => return unsafe { nibbles::multiply_prepared::<D>(v, spans, rows, inputs, out, unpacked) }, ());
+        // SAFETY: as above.
+        with_pairs!(weights.format, D => return unsafe { pairs::multiply_prepared::<D>(v, spans, rows, inputs, out, unpacked) }, ());
     }
     with_decoder!(weights.format, D => dispatch!(level, s => for input in 0..inputs.len() {
         // SAFETY: the input has so many spans, and the caller rules out races.

@@ -91,11 +91,11 @@ fn sums_do_not_saturate() {
 }
 
 #[test]
-fn tiles_take_any_number_of_inputs() {
-    let (rows, cols) = (70, 512);
-    for format in [Format::Q4_K, Format::Q6_K, Format::Q5_0] {
+fn products_take_any_number_of_inputs() {
+    let (rows, cols) = (150, 512);
+    for format in [Format::Q4_K, Format::Q5_K, Format::Q6_K, Format::Q5_0] {
         let data = random_rows(format, rows, cols, 0.05, 3);
-        for count in 17..=24 {
+        for count in 1..=24 {
             let x = Random::new(count as u64).values(count * cols, 1.0);
             Level::all().into_iter().for_each(|level| check(level, Weights { format, rows, cols, data: &data }, &x));
         }

@@ -5,19 +5,13 @@
 //! lanes and no trace of the format. The next panel's weights trickle in from RAM all the while.
 
 use bytemuck::{cast_slice, cast_slice_mut, from_bytes_mut};
-use esker_quant::Format;
 
 use super::passes::{self, Pass};
 use super::spans::{Scratch, Stage, Staged, stage};
 use super::{MOST_INPUTS, Product, spans_in};
-use crate::formats::columns::{self, Columns, HasColumns, MAX_LANES, Turner, with_columns};
-use crate::formats::{BLOCK_VALUES, Decoder, SPAN_VALUES, has_book};
+use crate::formats::columns::{self, Columns, HasColumns, MAX_LANES, Turner};
+use crate::formats::{BLOCK_VALUES, Decoder, SPAN_VALUES};
 use crate::simd::{Level, Simd, Trickle, dispatch, prefetch_bytes};
-
-/// Up to so many inputs, dot products cost less than turning a panel.
-pub fn most_untiled(format: Format) -> usize {
-    with_columns!(format, _Format => 2, if has_book(format) { 4 } else { 8 })
-}
 
 /// For a span of a panel.
 const PANEL_BYTES: usize = 2 * MAX_LANES * size_of::<Staged>();

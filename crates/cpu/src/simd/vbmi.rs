@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::{must_cast, pod_read_unaligned};
 
-use super::{Avx512, hidden};
+use super::{Avx512, Simd, hidden, unroll};
 
 /// A value of this type is proof that the processor has the instructions.
 #[derive(Clone, Copy)]
@@ -64,6 +64,20 @@ impl Vbmi {
         self.0
     }
 
+    /// Lane i has the sum of vector i, in an order that is the same for all. Absent ones count as 0.
+    #[inline(always)]
+    pub fn sums(self, vectors: &[__m512]) -> __m512 {
+        let (s, mut all) = (self.0, [self.0.zero(); 16]);
+        all[..vectors.len()].copy_from_slice(vectors);
+        unroll!(AT in [0, 1, 2, 3, 4, 5, 6, 7] { all[AT] = self.fold_lanes(all[2 * AT], all[2 * AT + 1]) });
+        unroll!(AT in [0, 1, 2, 3] { all[AT] = self.fold_pairs(all[2 * AT], all[2 * AT + 1]) });
+        for (to, first) in [(0, 0), (1, 2), (0, 0)] {
+            let [even, odd] = s.even_and_odd_quads(must_cast(all[first]), must_cast(all[first + 1]));
+            all[to] = s.add(must_cast(even), must_cast(odd));
+        }
+        all[0]
+    }
+
     /// Keeps a large table where it is. Else the compiler copies it to the stack, where its vectors straddle cache lines.
     #[inline(always)]
     pub fn in_place<T>(self, table: &T) -> &T {
@@ -83,6 +97,19 @@ impl Vbmi {
         /// The first in the even pairs of lanes, and the second in the odd ones.
         fn alternate(words: [i64; 2]) -> __m512i { _mm512_mask_set1_epi64(_mm512_set1_epi64(words[0]), 0xaa, words[1]) }
         fn splat_half(bits: u16) -> __m512 { _mm512_broadcastss_ps(_mm_cvtph_ps(_mm_cvtsi32_si128(bits.into()))) }
+        /// Halves each quad of both: two sums of `a` and two of `b`, in turn.
+        fn fold_lanes(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b)) }
+        /// Adds each quad's halves: those of `a`, and then those of `b`.
+        fn fold_pairs(a: __m512, b: __m512) -> __m512 {
+            _mm512_add_ps(_mm512_shuffle_ps::<0b01_00_01_00>(a, b), _mm512_shuffle_ps::<0b11_10_11_10>(a, b))
+        }
+        /// The two F16 values of `bits` in turn.
+        fn splat_two_halves(bits: i32) -> __m512 { _mm512_cvtph_ps(_mm256_set1_epi32(bits)) }
+        fn splat_quad(bytes: [u8; 16]) -> __m512i { _mm512_broadcast_i32x4(must_cast(bytes)) }
+        /// Each even lane twice.
+        fn even_floats(lanes: __m512) -> __m512 { _mm512_moveldup_ps(lanes) }
+        /// Exchanges the halves of each quad.
+        fn swap_eights(bytes: __m512i) -> __m512i { _mm512_shuffle_epi32::<0b01_00_11_10>(bytes) }
         /// Byte `indices[i] mod 64` of the table in each byte i.
         fn bytes_of(table: __m512i, indices: __m512i) -> __m512i { _mm512_permutexvar_epi8(indices, table) }
         /// `bytes_of` in the bytes of `mask`, and `others` elsewhere.
@@ -110,6 +137,8 @@ impl Vbmi {
         fn parities(bytes: __m512i, sources: [u8; 8]) -> __m512i {
             _mm512_gf2p8affine_epi64_epi8::<0>(bytes, _mm512_set1_epi64(i64::from_be_bytes(sources)))
         }
+        /// `parities`, with the `sources` for each pair of lanes, the first in its highest byte.
+        fn parities_by(bytes: __m512i, sources: __m512i) -> __m512i { _mm512_gf2p8affine_epi64_epi8::<0>(bytes, sources) }
         fn top_bits(bytes: __m512i) -> u64 { _mm512_movepi8_mask(bytes) }
         /// The bytes of `late` where the mask is set.
         fn blend(mask: u64, early: __m512i, late: __m512i) -> __m512i { _mm512_mask_blend_epi8(mask, early, late) }

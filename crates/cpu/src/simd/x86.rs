@@ -81,9 +81,9 @@ barriers! {
 
 /// Methods whose bodies are instructions on registers. None touches memory through a pointer.
 macro_rules! instructions {
-    ($(fn $name:ident $(<$life:lifetime>)? ($this:ident $(, $argument:ident: $kind:ty)*) -> $result:ty $body:block)*) => {
+    ($($seen:vis fn $name:ident $(<$life:lifetime>)? ($this:ident $(, $argument:ident: $kind:ty)*) -> $result:ty $body:block)*) => {
         $(#[inline(always)]
-        fn $name $(<$life>)? ($this $(, $argument: $kind)*) -> $result {
+        $seen fn $name $(<$life>)? ($this $(, $argument: $kind)*) -> $result {
             // SAFETY: `self` exists only where the processor has the instructions.
             unsafe { $body }
         })*
@@ -248,7 +248,7 @@ impl Avx512 {
         fn pair(self, low: &[u8; 32], high: &[u8; 32]) -> __m512i {
             opaque_wide(self.join(must_cast(*low), must_cast(*high)))
         }
-        fn even_and_odd_quads(self, a: __m512i, b: __m512i) -> [__m512i; 2] {
+        pub fn even_and_odd_quads(self, a: __m512i, b: __m512i) -> [__m512i; 2] {
             let (a, b) = (opaque_wide(a), opaque_wide(b));
             [_mm512_shuffle_i32x4::<0b10_00_10_00>(a, b), _mm512_shuffle_i32x4::<0b11_01_11_01>(a, b)]
         }
