@@ -63,6 +63,7 @@ CASES = {
     "pin-9": Case("qwen36", f"{CAP} --pin-gib 9"),
     "flash-24gb": Case("flash-next", "--vram-mib 24000"),
     "flash-12gb": Case("flash-next", CAP),
+    "flash-pin-31": Case("flash-next", f"{CAP} --pin-gib 31"),
     "slice": Case("qwen36", SLICE),
     "slice-12gb": Case("qwen36", f"{CAP} {SLICE}"),
     "slice-pin-11": Case("qwen36", f"{CAP} {SLICE} --pin-gib 11"),

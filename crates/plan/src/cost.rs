@@ -12,6 +12,9 @@ pub use stage::{SpanSeconds, TokenSeconds};
 use crate::Aim;
 use crate::shape::{Shape, Work};
 
+/// Of a read on the cores alone, against the probe's products. Both 8-layer stand-ins reach 0.55 to 0.95 on a Xeon and on Zen 3.
+const WHOLE_READ_SPEED: f64 = 0.75;
+
 /// What a plan is judged by: a cold read, then turns that each read a little and reply.
 #[derive(Clone, Copy, Debug)]
 pub struct Conversation {
@@ -70,13 +73,13 @@ impl Predicted {
         }
     }
 
-    /// With no card. Attention and the delta net are left out.
+    /// With no card. Attention and the delta net count only as a share of the products.
     pub(crate) fn on_cores(shape: &Shape, host: &HostRates, conversation: &Conversation) -> Self {
         let work = Work::sum(&shape.layers);
         let used = shape.used as f64 * work.expert_layers / work.experts.max(1.0);
         let token = host.first_use(work.dense_bytes + shape.head.dense_bytes, 0.0)
             + host.first_use(used * work.expert_bytes, used * work.lookup_weights);
-        let row = (work.dense_weights + used * work.expert_weights) / host.products;
+        let row = (work.dense_weights + used * work.expert_weights) / (WHOLE_READ_SPEED * host.products);
         let read = |tokens: usize| token + tokens as f64 * row;
         Self::new(conversation, [read(conversation.cold_tokens), read(conversation.turn_tokens), token])
     }

@@ -4,7 +4,7 @@ use std::hint::black_box;
 use std::sync::Mutex;
 
 use esker_cpu::Workers;
-use esker_device::{Cores, Error, ExpertJob, Misses, Result, Rows};
+use esker_device::{Cores, DECODE_ROWS, Error, ExpertJob, Misses, Result, Rows};
 use esker_gpu::driver::Context;
 use esker_model::{Experts, Matrix, MatrixStack};
 use esker_os::{HUGE_PAGE_BYTES, HugeBuffer};
@@ -22,9 +22,9 @@ const WEIGHTS: usize = 3 * INNER * WIDTH;
 const POOL_BYTES_PER_THREAD: usize = 48 << 20;
 const POOL_BYTES: [usize; 2] = [128 << 20, 768 << 20];
 
-/// A layer's misses, and the rows of each in a prompt.
+/// A layer's misses, and the rows of each in a prompt: more than a decode step has, whose kernels differ.
 const EXPERTS_AT_ONCE: usize = 4;
-const PROMPT_ROWS: usize = 16;
+const PROMPT_ROWS: usize = 2 * DECODE_ROWS;
 
 /// The RAM's GB/s for the cores and the link of `card` together, what each core does, and the GB/s at which all stage
 /// experts for that card. Together the workers are like so many fast `cores`.
@@ -60,7 +60,9 @@ fn measure_in(workers: &Workers, cores: f64, pool: &mut [u8], card: Option<&Cont
     let reading = alone.max(beside_link.unwrap_or(0.0));
     let (one_row, many_rows) = (plain.gmacs(workers, 1)?, plain.gmacs(workers, PROMPT_ROWS)?);
     let stream_gbs = one_row * expert_bytes as f64 / WEIGHTS as f64;
-    let further_rows = (PROMPT_ROWS - 1) as f64 / (PROMPT_ROWS as f64 / many_rows - 1.0 / one_row.max(many_rows / 8.0));
+    // The first row counts for at most half of the time.
+    let all_time = PROMPT_ROWS as f64 / many_rows;
+    let further_rows = (PROMPT_ROWS - 1) as f64 / (all_time - (1.0 / one_row).min(all_time / 2.0));
     // Flash-Next's packs mix these two evenly, and their books differ in size.
     let mut lookup_time = 0.0;
     for format in [Format::IQ2_S, Format::IQ3_XXS] {

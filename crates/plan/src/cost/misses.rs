@@ -13,8 +13,8 @@ pub(super) const CORE_START_SECONDS: f64 = 25e-6;
 const PEER_CALL_SECONDS: f64 = 15e-6;
 const PEER_COPY_SECONDS: f64 = 15e-6;
 
-/// A further use in a span, with its sum, against the probe's, which are dot products. Fitted to reads behind a slow link.
-const FURTHER_USE_IN_PROMPT: f64 = 0.45;
+/// A further use in a span, with its sum, against the probe's. Fitted to reads behind a slow link.
+const FURTHER_USE_IN_PROMPT: f64 = 1.15;
 
 /// Of a prompt's misses, for the load that their uses put on RAM. The true share would make faster cores look worse.
 const USUAL_CORE_SHARE: f64 = 0.4;

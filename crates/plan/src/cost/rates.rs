@@ -77,12 +77,12 @@ pub struct PeerRates {
     pub row_bytes: f64,
 }
 
-/// Measured on 8 threads of a Xeon; the portable kernels on one of an AMD EPYC.
+/// Measured on 8 threads of a Xeon.
 fn core_speeds(isa: Isa) -> CoreSpeeds {
     let [stream_gbs, lookup_gmacs, prompt_gmacs] = match isa {
-        Isa::Portable => [0.3, 0.1, 0.9],
-        Isa::Avx2 => [8.0, 7.0, 45.0],
-        Isa::Avx512 => [8.0, 8.0, 75.0],
+        Isa::Portable => [1.3, 0.4, 4.5],
+        Isa::Avx2 => [8.0, 7.0, 50.0],
+        Isa::Avx512 => [8.0, 12.0, 105.0],
     };
     CoreSpeeds { stream_gbs, lookup_gmacs, prompt_gmacs }
 }

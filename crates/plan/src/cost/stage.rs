@@ -25,7 +25,7 @@ const SPARSE_ATTENTION_SPEED: f64 = 0.24;
 const STAGED_LAYERS: f64 = 1.3;
 
 /// The cores' attention over pages in RAM, against their products in a prompt.
-const CORE_ATTENTION_SPEED: f64 = 0.3;
+const CORE_ATTENTION_SPEED: f64 = 0.12;
 /// What the last, part-filled tile of an expert that a chunk uses costs beyond its rows, in rows. Most of it is decoding.
 const PADDING_ROWS: f64 = 21.0;
 /// Memory traffic outside the products, for each value that they read or write.
