@@ -1,7 +1,7 @@
 //! The experts in RAM: on huge pages, and pinned layer by layer as far as allowed.
 //!
-//! Each layer has places for some or all of its experts, of which the first are pinned. Those without one are read from the model's files, which
-//! for an anchored one happens only when the card's pool is made.
+//! Each layer has places for some or all of its experts, of which the first are pinned. Those without one are read from the
+//! model's files, which for an anchored one happens only when the card's pool is made.
 //! A mapped store has no RAM of its own: each expert's place is in its file, whose pages the system caches.
 
 use std::io;
