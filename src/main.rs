@@ -39,7 +39,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    terminal::start_log();
+    let log_level = terminal::start_log();
     let mut words = std::env::args_os().collect();
     let hints = match commands::serve::translate(&mut words) {
         Ok(hints) => hints,
@@ -52,7 +52,7 @@ fn main() -> ExitCode {
         Command::Score(args) => commands::score::run(args),
         Command::Plan(args) => commands::plan::run(args),
         Command::Probe(args) => commands::probe::run(args),
-        Command::Bench(args) => commands::bench::run(args),
+        Command::Bench(args) => commands::bench::run(args, &log_level),
         Command::Doctor(args) => commands::doctor::run(args),
         Command::Check(args) => commands::check::run(args),
         Command::Pull(args) => commands::pull::run(args),

@@ -7,6 +7,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use esker::{Progress, Unit};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::prelude::*;
+use tracing_subscriber::{Registry, fmt, reload};
 
 static BAR: Mutex<Option<ProgressBar>> = Mutex::new(None);
 
@@ -14,9 +17,15 @@ thread_local! {
     static RECORD: RefCell<Option<Vec<u8>>> = const { RefCell::new(None) };
 }
 
-pub fn start_log() {
+/// Sets how much is logged.
+pub type LogLevel = reload::Handle<LevelFilter, Registry>;
+
+pub fn start_log() -> LogLevel {
     esker_os::prepare_terminal();
-    tracing_subscriber::fmt().without_time().with_level(false).with_target(false).with_writer(|| AboveBar).init();
+    let (filter, level) = reload::Layer::new(LevelFilter::INFO);
+    let lines = fmt::layer().without_time().with_level(false).with_target(false).with_writer(|| AboveBar);
+    Registry::default().with(filter).with(lines).init();
+    level
 }
 
 /// Also returns the lines that `work` logs on this thread.

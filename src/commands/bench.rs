@@ -15,7 +15,7 @@ use esker_plan::Forecast;
 use esker_quant::Random;
 
 use super::ModelArgs;
-use crate::terminal;
+use crate::terminal::{self, LogLevel};
 
 /// Prompts are runs of this many consecutive token ids, so that routing drifts as it does within a topic.
 const RUN_TOKENS: usize = 128;
@@ -56,6 +56,10 @@ pub struct Args {
     #[arg(long, conflicts_with_all = ["json", "profile", "decode", "read", "depth"])]
     sweep: bool,
 
+    /// Also log what misses cost, and how each layer of a read shared them out
+    #[arg(long)]
+    trace: bool,
+
     /// Print the medians as one line of JSON
     #[arg(long)]
     json: bool,
@@ -79,7 +83,10 @@ struct Bench {
     figures: Vec<Figure>,
 }
 
-pub fn run(args: Args) -> Result<()> {
+pub fn run(args: Args, log_level: &LogLevel) -> Result<()> {
+    if args.trace {
+        log_level.reload(tracing::Level::DEBUG)?;
+    }
     if args.sweep {
         return sweep::run(&args);
     } else if args.profile {
@@ -163,7 +170,9 @@ impl Bench {
     fn read(&mut self, length: usize) -> Result<()> {
         self.measure(&format!("read_{length}_tps"), |bench| {
             let prompt = bench.fresh(length);
-            Ok(bench.complete(prompt, 1)?.1.read_speed())
+            let (_, summary) = bench.complete(prompt, 1)?;
+            tracing::debug!(tokens = length, us = summary.read_time.as_micros(), "read");
+            Ok(summary.read_speed())
         })?;
         self.predict(|forecast| length as f64 / forecast.read_seconds(length, 0));
         Ok(())

@@ -118,3 +118,19 @@ fn logits_hold_with_a_card_that_holds_only_experts() {
         assert!(log.contains(&format!("with {held} experts and no layers")) && !log.contains("take over"), "{log}");
     }
 }
+
+#[test]
+fn a_trace_accounts_for_each_use_that_a_read_misses() {
+    let machine = FakeRig::new(&[FakeCard::new(86)]);
+    let log = |trace| {
+        let flags = format!("{trace} --runs 1 --decode 0 --read 40 --context 64 --expert-cache 3 --pcie-frac 0");
+        succeed_with(on(&mut esker("bench", fixture("qwen3moe.gguf")), &machine, &flags), b"").1
+    };
+    let traced = log("--trace");
+    let uses_in = |kind: &str| -> usize {
+        let lists = traced.lines().filter(|line| line.starts_with(kind)).filter_map(|it| it.split(['[', ']']).nth(1));
+        lists.flat_map(|list| list.split(", ").flat_map(str::parse::<usize>)).sum()
+    };
+    assert!(uses_in("routed ") > 40 && uses_in("routed ") == uses_in("cores "), "{traced}");
+    assert!(traced.contains("read tokens=40 us=") && !log("").contains("routed "), "{traced}");
+}

@@ -3,6 +3,7 @@
 
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use esker_device::{Cores, ROUNDED_BLOCK, Result, RowForm, Rows};
 use esker_model::{Experts, Layer};
@@ -141,19 +142,27 @@ impl CoreRows {
             },
         };
         let round_uses = self.places.len().div_ceil(self.places.len().div_ceil(MOST_USES));
-        let mut begun = 0;
+        let (mut begun, began, mut multiplying) = (0, Instant::now(), Duration::ZERO);
         for (places, weights) in self.places.chunks(round_uses).zip(self.weights.as_slice::<f32>().chunks(round_uses)) {
             goes_on();
             mailbox.clear();
             places.iter().for_each(|&[expert, row]| mailbox.add(store.offset(layer, expert), row));
             self.order.clear();
             self.order.extend((0..).zip(places).map(|(place, &[_, row])| [row, place]));
+            let round_began = Instant::now();
             let (order, outputs) = (&mut self.order, mailbox.run_on(x, layers, layer, store, cores));
+            multiplying += round_began.elapsed();
             order.sort_unstable();
             let sums = &mut self.sums.as_mut_slice()[..values];
             add_up(cores, order, outputs, weights, (sums, width), begun);
             begun = begun.max(order[order.len() - 1][0] + 1);
         }
+        tracing::debug!(
+            uses = ?Vec::from_iter(self.places.chunk_by(|a, b| a[0] == b[0]).map(<[_]>::len)),
+            us = began.elapsed().as_micros(),
+            multiplying_us = multiplying.as_micros(),
+            "cores"
+        );
     }
 }
 

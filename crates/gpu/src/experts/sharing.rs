@@ -36,6 +36,15 @@ impl Tier {
         early.iter().for_each(|&expert| counts[expert as usize] += 1);
         self.popularity.observe_prompt(layer, counts, rows, &chosen[rows.saturating_sub(LAST_ROWS) * experts.used..]);
 
+        tracing::debug!(
+            layer,
+            format = %experts.gate.format,
+            weights = 3 * experts.gate.rows * experts.gate.cols,
+            bytes = experts.expert_bytes(),
+            missing = ?Vec::from_iter(cache.missing(layer).map(|it| counts[it as usize]).filter(|&uses| uses > 0)),
+            "routed"
+        );
+
         staged.iter().for_each(|&expert| counts[expert as usize] = 0);
         misses.clear();
         wanted.clear();
@@ -56,6 +65,7 @@ impl Tier {
         let Parts { on_cores, late, cut, .. } =
             Routed { rows, room: ROOM, overlap, row_seconds }.share(&lately, misses, cut);
         wanted.extend(misses[on_cores..].iter().map(|miss| miss.expert));
+        tracing::debug!(guessed = staged.len(), asked = wanted.len(), "link");
 
         let early = misses[..on_cores].iter().enumerate().map(|(index, miss)| match miss.expert {
             expert if index < late => ExpertUses { expert, count: miss.uses - miss.uses_from(cut), rows: 0..cut },
