@@ -7,7 +7,12 @@ use esker_cpu::{Isa, Workers};
 use esker_device::Cores;
 use esker_quant::{Format, Random};
 
-const TIME_PER_FIGURE: Duration = Duration::from_millis(40);
+const TIME_PER_FIGURE: Duration = Duration::from_millis(25);
+
+pub fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
 
 /// The median seconds that a call takes.
 pub fn time(mut call: impl FnMut()) -> f64 {
@@ -15,10 +20,9 @@ pub fn time(mut call: impl FnMut()) -> f64 {
     while times.len() < 3 || start.elapsed() < TIME_PER_FIGURE {
         let call_start = Instant::now();
         call();
-        times.push(call_start.elapsed());
+        times.push(call_start.elapsed().as_secs_f64());
     }
-    times.sort();
-    times[times.len() / 2].as_secs_f64()
+    median(times)
 }
 
 /// Starts to bring a line into the second-level cache.
