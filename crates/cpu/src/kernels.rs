@@ -105,7 +105,7 @@ fn most_untiled(level: Level, format: Format) -> usize {
     #[cfg(target_arch = "x86_64")]
     if level.vbmi().is_some() {
         with_nibbles!(format, _Format => return DECODE_ROWS, ());
-        with_pairs!(format, _Format => return pairs::MOST_INPUTS, ());
+        with_pairs!(format, _Format => return 5, ());
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = level;

@@ -145,9 +145,12 @@ impl Cores for Workers {
         let quantize = |row: usize| unsafe {
             match x {
                 Rows::Floats(_) => operand.quantize(self.level, row, 0..width),
-                Rows::Rounded { codes, scales } => {
-                    operand.adopt(row, &codes[row * width..][..width], &scales[row * width / ROUNDED_BLOCK..])
-                }
+                Rows::Rounded { codes, scales } => operand.adopt(
+                    self.level,
+                    row,
+                    &codes[row * width..][..width],
+                    &scales[row * width / ROUNDED_BLOCK..],
+                ),
             }
         };
         if inputs.iter().all(|&row| row == last) {

@@ -24,6 +24,26 @@ pub struct Span {
 
 impl Span {
     pub const ZERO: Self = bytemuck::must_cast([0u8; size_of::<Self>()]);
+
+    #[inline(always)]
+    fn fill(&mut self, codes: &[u8; SPAN_VALUES], scales: &[f32; 8]) {
+        let (blocks, mut totals): (&[[[u8; 16]; 2]; 8], _) = (bytemuck::must_cast_ref(codes), [[0; 8]; 2]);
+        for half in 0..2 {
+            for block in 0..8 {
+                self.codes[half].as_chunks_mut().0[block] = blocks[block][half];
+                // Unsigned bytes have an instruction for this.
+                totals[half][block] =
+                    blocks[block][half].iter().fold(-16 * 128, |sum, code| sum + i32::from(code ^ 128));
+            }
+        }
+        self.scales = *scales;
+        for block in 0..8 {
+            let [first, second] = [totals[0][block] as f32, totals[1][block] as f32];
+            (self.totals[0][block], self.totals[1][block]) = (first, second);
+            (self.half_sums[0][block], self.half_sums[1][block]) = (first * scales[block], second * scales[block]);
+            self.sums[block] = first * scales[block] + second * scales[block];
+        }
+    }
 }
 
 pub fn spans_in(cols: usize) -> usize {
@@ -79,16 +99,18 @@ impl<'a> Operand<'a> {
     ///
     /// # Safety
     /// Nobody uses the row's spans during the call.
-    pub unsafe fn adopt(&self, row: usize, codes: &[i8], scales: &[f32]) {
-        let spans = self.spans.columns(0, spans_in(codes.len())).address(row);
-        let halves: &[[[i8; 16]; 2]] = bytemuck::cast_slice(codes);
-        for index in 0..halves.len().next_multiple_of(8) {
-            let block = halves.get(index).zip(scales.get(index)).map_or_else(Block::default, |(&halves, &scale)| {
-                let sum = |half: [i8; 16]| half.into_iter().map(i16::from).sum::<i16>();
-                Block { codes: bytemuck::cast(halves), scale, totals: halves.map(|half| f32::from(sum(half))) }
-            });
-            // SAFETY: the block lies within the row's spans, and the caller rules out races.
-            unsafe { store_block(spans, index, block) };
+    pub unsafe fn adopt(&self, level: Level, row: usize, codes: &[i8], scales: &[f32]) {
+        let (whole, rest) = bytemuck::cast_slice::<_, u8>(codes).as_chunks();
+        // SAFETY: the caller rules out races.
+        let spans = unsafe { self.spans.columns(0, spans_in(codes.len())).write(row) };
+        dispatch!(level, _s => for ((span, codes), scales) in spans.iter_mut().zip(whole).zip(scales.as_chunks().0) {
+            span.fill(codes, scales);
+        });
+        if let Some(span) = spans.get_mut(whole.len()) {
+            let (mut codes, mut last_scales, blocks) = ([0; SPAN_VALUES], [0.0; 8], rest.len() / BLOCK_VALUES);
+            codes[..rest.len()].copy_from_slice(rest);
+            last_scales[..blocks].copy_from_slice(&scales[8 * whole.len()..][..blocks]);
+            span.fill(&codes, &last_scales);
         }
     }
 }

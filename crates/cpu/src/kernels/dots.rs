@@ -99,9 +99,11 @@ impl<'a, const COUNT: usize> Streams<'a, COUNT> {
     #[cfg(target_arch = "x86_64")]
     #[inline(always)]
     pub fn rows_at(&self, row: usize) -> [&'a [u8]; COUNT] {
-        std::array::from_fn(|stream| {
-            &self.data[(stream * self.run + row).min(self.rows - 1) * self.row_bytes..][..self.row_bytes]
-        })
+        let mut rows = [self.data; COUNT];
+        for (stream, own) in rows.iter_mut().enumerate() {
+            *own = &self.data[(stream * self.run + row).min(self.rows - 1) * self.row_bytes..][..self.row_bytes];
+        }
+        rows
     }
 
     /// What a stream has from this row on.

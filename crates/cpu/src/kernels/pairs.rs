@@ -16,7 +16,7 @@ use crate::simd::{Avx512, Simd, Vbmi, hidden, prefetch_bytes, prefetch_near, tab
 const LANES: usize = Avx512::LANES;
 
 /// In one pass over the weights. The sums of all inputs and streams have a lane each.
-pub const MOST_INPUTS: usize = LANES / 2;
+const MOST_INPUTS: usize = LANES / 2;
 
 /// A span of an input, laid out like one of weights.
 #[derive(Clone, Copy, Pod, Zeroable)]

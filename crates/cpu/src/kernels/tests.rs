@@ -104,9 +104,8 @@ fn products_take_any_number_of_inputs() {
 
 #[test]
 fn rows_that_were_rounded_elsewhere_become_the_same_spans() {
-    let cols = 320;
-    let x = Random::new(4).values(cols, 1.0);
-    for level in Level::all() {
+    for (level, cols) in Level::all().into_iter().flat_map(|level| [288, 320, 512].map(|cols| (level, cols))) {
+        let x = Random::new(4).values(cols, 1.0);
         let [mut own, mut adopted] =
             [(); 2].map(|()| [bytemuck::must_cast::<_, Span>([f32::NAN; size_of::<Span>() / 4]); 2]);
         let operand = |spans| Operand { floats: Grid::read_only(&x, cols), spans: Grid::new(spans, 2) };
@@ -117,12 +116,13 @@ fn rows_that_were_rounded_elsewhere_become_the_same_spans() {
         // SAFETY: as above.
         unsafe {
             Operand { floats: Grid::read_only(&x, cols), spans: Grid::new(&mut adopted, 2) }.adopt(
+                level,
                 0,
                 &Vec::from_iter((0..cols).map(code)),
                 &scales,
             )
         };
-        assert!(bytemuck::bytes_of(&own) == bytemuck::bytes_of(&adopted), "{level:?}");
+        assert!(bytemuck::bytes_of(&own) == bytemuck::bytes_of(&adopted), "{level:?} {cols}");
     }
 }
 

@@ -83,8 +83,10 @@ pub unsafe fn multiply(level: Level, format: Tiling, product: Product<'_>, unpac
     let Product { weights, first_row, inputs, out } = product;
     let (lanes, pass) = passes::choose(level, format.max_code, format.half_scales, format.centre);
     let (height, row_bytes, spans) = (2 * lanes, weights.row_bytes(), spans_in(weights.cols));
-    let (panel, rest) = unpacked.split_at_mut(PANEL_BYTES);
+    let (columns, rest) = unpacked.split_at_mut(PANEL_BYTES);
     let (staged, rest) = rest.split_at_mut(size_of::<[Staged; MAX_LANES]>());
+    // Made once. A kernel that copied it just after it was written would wait for all earlier work to finish.
+    let mut panel = Panel { columns, staged };
     let sums: &mut [f32] = cast_slice_mut(&mut rest[..4 * height * inputs.len()]);
     let turned_bytes = format.turned_bytes * weights.cols / SPAN_VALUES;
     let steps = [2 * turned_bytes / 16, inputs.len() * weights.cols / BLOCK_VALUES];
@@ -101,14 +103,14 @@ pub unsafe fn multiply(level: Level, format: Tiling, product: Product<'_>, unpac
             let (at, blocks) = (span * format.span_bytes, (weights.cols / BLOCK_VALUES - 8 * span).min(8));
             let source = Source { data: &data[first * row_bytes..], rows, row_bytes, at, blocks };
             ahead = match format.unpack.filter(|_| rows == height) {
-                Some(unpack) => unpack(level, &source, &mut Panel { columns: panel, staged }, ahead),
+                Some(unpack) => unpack(level, &source, &mut panel, ahead),
                 None => {
-                    let room = (&mut scratch, cast_slice_mut(staged));
-                    dispatch!(level, s => unpack_staged(s, (level, format), source, room, panel, ahead))
+                    let room = (&mut scratch, cast_slice_mut(panel.staged));
+                    dispatch!(level, s => unpack_staged(s, (level, format), source, room, panel.columns, ahead))
                 }
             };
             let out = (span + 1 == spans && rows == height).then(|| out.columns(first, rows));
-            let own = Pass { panel, inputs: starts, span, blocks, centre: format.centre, out };
+            let own = Pass { panel: panel.columns, inputs: starts, span, blocks, centre: format.centre, out };
             // SAFETY: passed on from the caller.
             ahead = unsafe { pass(level, &own, sums, ahead) };
         }
