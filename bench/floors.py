@@ -3,9 +3,9 @@
 
     esker bench MODEL --vram-mib 12000 --spec 0 --decode 0 --trace 2>&1 | floors.py --link-gbs 12 ...
 
-In the floor the link is always busy. So are the cores, but for the time that the card's dense matrices take. The cores get
-each layer's least used experts. One takes them as long as a plain read of its bytes or as its plain products, whichever is
-longer. The example `expert_speed` of esker-cpu measures the cores' ceilings, and ceilings.cu the card's.
+In the floor the link is always busy. So are the cores, but for the time that the card's dense matrices take. The cores
+get each layer's least used experts. One takes them as long as a plain read of its bytes or as its plain products,
+whichever is longer. esker-cpu's example `expert_speed` measures the cores' ceilings, and ceilings.cu the card's.
 """
 
 import argparse
