@@ -104,8 +104,10 @@ impl Regime {
 fn most_untiled(level: Level, format: Format) -> usize {
     #[cfg(target_arch = "x86_64")]
     if level.vbmi().is_some() {
+        /// Measured on Q4_K's and Q5_K's experts.
+        const MOST_PAIRED: usize = 5;
         with_nibbles!(format, _Format => return DECODE_ROWS, ());
-        with_pairs!(format, _Format => return 5, ());
+        with_pairs!(format, _Format => return MOST_PAIRED, ());
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = level;

@@ -2,7 +2,8 @@
 //! same bits.
 //!
 //! A span is whole cache lines: its codes, laid out like those of inputs, and then its scales. Codes of at most 16 levels
-//! that a shift tells apart, as those of all books are, take a nibble each. The first halves' are the low ones. `Nibbles` and pairs take as many lines.
+//! that a shift tells apart, as those of all books are, take a nibble each. The first halves' are the low ones.
+//! `Nibbles` and pairs take as many lines.
 
 use std::marker::PhantomData;
 
