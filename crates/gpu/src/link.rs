@@ -11,7 +11,7 @@ use crate::driver::{Context, Event, PinnedBuffer, Stream};
 use crate::streaming_copy::copy_for_link;
 
 const SEGMENTS: usize = 4;
-const SEGMENT_BYTES: usize = 8 << 20;
+pub const SEGMENT_BYTES: usize = 8 << 20;
 
 /// Staged copies that take so many times as long as pinned ones are waiting for more than the link.
 const STAGING_NOISE: f64 = 1.25;

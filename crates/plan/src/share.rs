@@ -1,5 +1,7 @@
 //! Sharing a layer's missed experts between the link and the cores, which work at the same time.
 
+use std::ops::Range;
+
 /// Cards take no model that uses more experts for a row.
 pub(crate) const MOST_USED: usize = 16;
 
@@ -125,6 +127,11 @@ impl MissCosts {
         shares.into_iter().min_by(|a, b| seconds(a).total_cmp(&seconds(b))).unwrap_or(0)
     }
 
+    /// How many pinned experts the link has time for, besides so many `unpinned` ones, while the cores stage those.
+    pub fn pinned_meanwhile(&self, unpinned: usize) -> usize {
+        (unpinned as f64 * (self.staging / self.link - 1.0)).ceil() as usize
+    }
+
     pub(crate) fn run_seconds(&self, uses: u32) -> f64 {
         uses.checked_sub(1).map_or(0.0, |further| self.core_first_use + f64::from(further) * self.core_further_use)
     }
@@ -154,6 +161,22 @@ impl MissCosts {
         }
         misses.len()
     }
+}
+
+/// Cuts a list of `count` experts, of which the first are `unpinned`, into turns: up to `each` of those, and some pinned ones.
+/// `pinned_beside` says how many should have gone with so many unpinned ones. The last turn has any that are left.
+pub fn turns(
+    [unpinned, count]: [usize; 2],
+    each: usize,
+    pinned_beside: impl Fn(usize) -> usize,
+) -> impl Iterator<Item = [Range<usize>; 2]> {
+    let mut sent = [0, unpinned];
+    std::iter::from_fn(move || {
+        let staged = unpinned.min(sent[0] + each);
+        let pinned = if staged == sent[0] { count } else { count.min(unpinned.saturating_add(pinned_beside(staged))) };
+        let before = std::mem::replace(&mut sent, [staged, pinned]);
+        (before != sent).then_some([before[0]..staged, before[1]..pinned])
+    })
 }
 
 #[cfg(test)]
@@ -226,6 +249,18 @@ mod tests {
         let fast_link = MissCosts { link: 1.0, ..COSTS };
         assert_eq!(fast_link.share_prompt(&mut misses(&[1, 2, 3, 9], false), 0.0), 3);
         assert_eq!(fast_link.share_prompt(&mut misses(&[1, 2, 3, 9], true), 0.0), 0);
+    }
+
+    #[test]
+    fn pinned_experts_fill_the_links_time_between_staged_ones() {
+        let listed = |staging, counts| {
+            Vec::from_iter(turns(counts, 2, |unpinned| MissCosts { staging, ..COSTS }.pinned_meanwhile(unpinned)))
+        };
+        assert_eq!(listed(250.0, [5, 20]), [[0..2, 5..8], [2..4, 8..11], [4..5, 11..13], [5..5, 13..20]]);
+        assert_eq!(listed(250.0, [5, 9]), [[0..2, 5..8], [2..4, 8..9], [4..5, 9..9]]);
+        assert_eq!(listed(70.0, [3, 9]), [[0..2, 3..3], [2..3, 3..3], [3..3, 3..9]]);
+        assert_eq!(listed(250.0, [0, 9]), [[0..0, 0..9]]);
+        assert!(listed(250.0, [0, 0]).is_empty());
     }
 
     #[test]

@@ -22,8 +22,29 @@ impl Sharing {
 }
 
 impl Tier {
+    pub(super) fn span_costs_lately(&self, layer: usize) -> MissCosts {
+        let costs = self.span_costs[layer];
+        MissCosts { link: self.streaming.link_pace.factor() * costs.link, ..costs.with(self.prompt_slowness) }
+    }
+
+    /// The fewest uses with which an unpinned expert of `ranking` would cross the link, if so many `rows` were routed as foreseen.
+    pub(super) fn least_staged_uses(&mut self, layer: usize, rows: usize) -> Option<u32> {
+        if self.store.is_all_pinned() {
+            return None;
+        }
+        let (costs, misses) = (self.span_costs_lately(layer), &mut self.sharing.misses);
+        misses.clear();
+        misses.extend(self.ranking.iter().filter_map(|&(_, expert)| {
+            let (uses, pinned) = (self.staging.foreseen_uses(expert, rows), self.store.is_pinned(layer, expert));
+            (uses > 0).then_some(Miss { expert, uses, late_uses: 0, pinned })
+        }));
+        let on_cores = costs.share_prompt(misses, 0.0);
+        misses[on_cores..].iter().find(|miss| !miss.pinned).map(|miss| miss.uses)
+    }
+
     /// Lists the cores' parts, and leaves the link's experts in `wanted`. `overlap` is as in `Routed`.
     pub(super) fn share_out(&mut self, cache: &Cache, layer: usize, rows: usize, overlap: f64, cut: Option<Cut>) {
+        let lately = self.span_costs_lately(layer);
         let experts = experts_of(&self.model.layers[self.layers.start + layer]).expect("it has a routing");
         let (Sharing { counts: [counts, late_counts], misses }, Staging { wanted, staged, .. }) =
             (&mut self.sharing, &mut self.staging);
@@ -59,8 +80,6 @@ impl Tier {
             }
         }
         let costs = self.span_costs[layer];
-        let lately =
-            MissCosts { link: self.streaming.link_pace.factor() * costs.link, ..costs.with(self.prompt_slowness) };
         let row_seconds = lately.link * (4 * self.model.width) as f64 / cache.shapes[layer].bytes_each as f64;
         let Parts { on_cores, late, cut, .. } =
             Routed { rows, room: ROOM, overlap, row_seconds }.share(&lately, misses, cut);

@@ -6,13 +6,13 @@
 use std::ops::Range;
 
 use esker_device::Result;
-
 use esker_plan::pool::LayerExperts;
+use esker_plan::share::turns;
 
 use super::{Cache, Tier, experts_of};
 use crate::catalog::Queue;
 use crate::driver::{Context, Event, PinnedBuffer};
-use crate::link::{Link, flush};
+use crate::link::{Link, SEGMENT_BYTES, flush};
 
 /// An expert takes another's slot from the staging area if it is expected to be used this many times more.
 const KEEP_GAIN: f32 = 1.0;
@@ -41,7 +41,8 @@ pub struct Staging {
     /// The guesses that have not gone to the link, the likeliest last, and how many it gets at a time.
     unsent: Vec<u32>,
     batch: usize,
-    /// Likewise those that are due but not pinned, and so wait until the cores are free; and their share of all that were due.
+    /// Likewise the unpinned ones that are due or are foreseen to cross anyway, which wait until the cores are free; and
+    /// the unpinned share of all that were due.
     deferred: Vec<u32>,
     pub deferred_share: f64,
     /// By expert of the next layer: the share of the rows that is foreseen to use it. Empty if nothing is.
@@ -94,6 +95,14 @@ impl Staging {
         picks.iter().for_each(|&expert| self.foreseen[expert as usize] += 1.0 / rows as f32);
     }
 
+    fn foreseen(&self, expert: u32) -> f32 {
+        self.foreseen.get(expert as usize).copied().unwrap_or(0.0)
+    }
+
+    pub fn foreseen_uses(&self, expert: u32, rows: usize) -> u32 {
+        (self.foreseen(expert) * rows as f32).round() as u32
+    }
+
     pub fn can_top_up(&self) -> bool {
         !self.deferred.is_empty() || self.batch > 0 && !self.unsent.is_empty()
     }
@@ -111,9 +120,8 @@ impl Staging {
     }
 }
 
-/// Makes `to` the last `count` of `from`.
-fn take_last(to: &mut Vec<u32>, from: &mut Vec<u32>, count: usize) {
-    to.clear();
+/// Moves the last `count` of `from` to the end of `to`.
+fn move_last(to: &mut Vec<u32>, from: &mut Vec<u32>, count: usize) {
     to.extend(from.drain(from.len().saturating_sub(count)..));
 }
 
@@ -146,7 +154,8 @@ impl Tier {
     }
 
     /// Opens the layer's end. Lists the guesses that leave room for what the layer's `uses` may want besides, and
-    /// sends those that should arrive within `seconds`, as far as that needs no cores.
+    /// sends those that should arrive within `seconds`, as far as that needs no cores. Some pinned ones are held back to
+    /// fill the gaps between the staged ones, if the link has enough for as long as the cores run their own experts.
     pub(super) fn stage_guesses(
         &mut self,
         cache: &Cache,
@@ -155,56 +164,88 @@ impl Tier {
         uses: usize,
         seconds: f64,
     ) -> Result<()> {
-        let foreseen = |expert: u32| self.staging.foreseen.get(expert as usize).copied().unwrap_or(0.0);
-        let rank = |expert| foreseen(expert) + PAST_SHARE * self.popularity.chance(layer, expert);
+        self.rank_guesses(cache, layer);
+        let room = self.staging.bytes() / cache.shapes[layer].bytes_each;
+        let spare = if room >= cache.missing(layer).count() { room } else { room.saturating_sub(uses) };
+        self.ranking.truncate(spare.min(uses));
+        let (expected, rows) = (self.guesses(layer, seconds, self.store.unpinned_share()), uses / self.used(layer));
+        let least_uses = self.least_staged_uses(layer, rows).filter(|_| expected > 0).unwrap_or(u32::MAX);
+        let (costs, staging) = (self.span_costs_lately(layer), &mut self.staging);
+        staging.batch = expected / WINDOW_BATCHES;
+        let (due, mut due_pinned) = (self.ranking.len().min(expected - staging.batch), 0);
+        staging.deferred.clear();
+        staging.unsent.clear();
+        for (rank, &(_, expert)) in self.ranking.iter().enumerate().rev() {
+            let is_pinned = self.store.is_pinned(layer, expert);
+            let is_deferred = !is_pinned && (rank < due || staging.foreseen_uses(expert, rows) >= least_uses);
+            due_pinned += usize::from(is_pinned && rank < due);
+            if is_deferred { &mut staging.deferred } else { &mut staging.unsent }.push(expert);
+        }
+        staging.deferred_share = (due - due_pinned) as f64 / due.max(1) as f64;
+        let beside_cores = self.prompt_slowness.factor * self.core_parts.pending_seconds() / costs.link;
+        let held_back =
+            costs.pinned_meanwhile(staging.deferred.len()).min(due_pinned.saturating_sub(beside_cores.ceil() as usize));
+        staging.wanted.clear();
+        move_last(&mut staging.wanted, &mut staging.unsent, due_pinned - held_back);
+        staging.fills_downwards ^= true;
+        staging.staged.clear();
+        staging.foreseen.clear();
+        self.stage_wanted(cache, link, layer)?;
+        flush(&link.stream)
+    }
+
+    /// Leaves the layer's missing experts that RAM holds in `ranking`, the likeliest first.
+    fn rank_guesses(&mut self, cache: &Cache, layer: usize) {
+        let rank = |expert| self.staging.foreseen(expert) + PAST_SHARE * self.popularity.chance(layer, expert);
         self.ranking.clear();
         let in_ram = cache.missing(layer).filter(|&expert| self.store.holds(layer, expert));
         self.ranking.extend(in_ram.map(|expert| (rank(expert), expert)));
         self.ranking.sort_unstable_by(|a, b| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1)));
-        let room = self.staging.bytes() / cache.shapes[layer].bytes_each;
-        let spare = if room >= cache.missing(layer).count() { room } else { room.saturating_sub(uses) };
-        let expected = self.guesses(layer, seconds, self.store.unpinned_share());
-        let Staging { unsent, batch, staged, wanted, deferred, deferred_share, fills_downwards, foreseen, .. } =
-            &mut self.staging;
-        *fills_downwards ^= true;
-        staged.clear();
-        foreseen.clear();
-        unsent.clear();
-        unsent.extend(self.ranking.iter().take(spare.min(uses)).rev().map(|&(_, expert)| expert));
-        *batch = expected / WINDOW_BATCHES;
-        take_last(wanted, unsent, expected - *batch);
-        deferred.clear();
-        deferred.extend(wanted.extract_if(.., |&mut expert| !self.store.is_pinned(layer, expert)));
-        *deferred_share = deferred.len() as f64 / (deferred.len() + wanted.len()).max(1) as f64;
-        self.stage_wanted(cache, link, layer)?;
-        flush(&link.stream)
     }
 
-    /// Gives the link a batch of the deferred guesses, or else one of further ones if it has run out.
+    /// The experts that a row uses in a layer that has any.
+    fn used(&self, layer: usize) -> usize {
+        experts_of(&self.model.layers[self.layers.start + layer]).expect("it has a routing").used
+    }
+
+    /// Gives the link a batch of the deferred guesses, with the pinned ones that it has time for meanwhile. Or else, if it
+    /// has run out, a batch of further ones.
     pub(super) fn top_up(&mut self, cache: &Cache, link: &mut Link, layer: usize) -> Result<()> {
+        let costs = self.span_costs_lately(layer);
         let Staging { wanted, unsent, deferred, batch, .. } = &mut self.staging;
-        if deferred.is_empty() && !link.stream.is_done()? {
+        wanted.clear();
+        if !deferred.is_empty() {
+            move_last(wanted, deferred, (*batch).max(1));
+            let pinned = unsent.iter().rev().take_while(|&&expert| self.store.is_pinned(layer, expert));
+            let count = pinned.take(costs.pinned_meanwhile(wanted.len())).count();
+            move_last(wanted, unsent, count);
+        } else if link.stream.is_done()? {
+            move_last(wanted, unsent, *batch);
+        } else {
             return Ok(());
         }
-        take_last(wanted, if deferred.is_empty() { unsent } else { deferred }, (*batch).max(1));
         self.stage_wanted(cache, link, layer)?;
         flush(&link.stream)
     }
 
-    /// Copies `wanted` to the next places. The cores can stage only a little ahead of the link, so few pinned experts go
-    /// before the others: those that it has time for meanwhile.
+    /// Copies `wanted` to the next places. The cores can stage only a little ahead of the link, so their experts take turns
+    /// with the pinned ones that it has time for meanwhile. Those all go first where the disk may hold the cores up.
     pub(super) fn stage_wanted(&mut self, cache: &Cache, link: &mut Link, layer: usize) -> Result<()> {
-        let (staging, bytes) = (&mut self.staging, cache.shapes[layer].bytes_each);
-        let (first, end) = (staging.staged.len(), staging.staged.len() + staging.wanted.len());
-        assert!(end * bytes <= staging.bytes(), "the area was sized for this span");
-        let (store, costs) = (&self.store, &self.costs[layer]);
+        let (costs, bytes) = (self.span_costs_lately(layer), cache.shapes[layer].bytes_each);
+        let (count, staging, store) = (self.staging.wanted.len(), &mut self.staging, &self.store);
+        assert!((staging.staged.len() + count) * bytes <= staging.bytes(), "the area was sized for this span");
         staging.wanted.sort_unstable_by_key(|&expert| (store.is_pinned(layer, expert), expert));
-        staging.staged.extend(&staging.wanted);
         let unpinned = staging.wanted.partition_point(|&expert| !store.is_pinned(layer, expert));
         let may_read_disk = store.is_mapped || staging.wanted.iter().any(|&expert| !store.holds(layer, expert));
-        let meanwhile = (unpinned as f64 * (costs.staging / costs.link).max(1.0)).ceil() as usize;
-        let middle = if may_read_disk { end } else { end.min(first.saturating_add(meanwhile)) };
-        [first..middle, middle..end].into_iter().try_for_each(|places| self.send_when_free(link, layer, places, bytes))
+        let pinned_beside = |unpinned| if may_read_disk { usize::MAX } else { costs.pinned_meanwhile(unpinned) };
+        for turn in turns([unpinned, count], (SEGMENT_BYTES / bytes).max(1), pinned_beside) {
+            let Staging { wanted, staged, .. } = &mut self.staging;
+            let first = staged.len();
+            turn.into_iter().for_each(|part| staged.extend(&wanted[part]));
+            let places = first..staged.len();
+            self.send_when_free(link, layer, places, bytes)?;
+        }
+        Ok(())
     }
 
     fn send_when_free(&mut self, link: &mut Link, layer: usize, places: Range<usize>, bytes: usize) -> Result<()> {
