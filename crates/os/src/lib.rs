@@ -18,7 +18,7 @@ pub use huge_buffer::{HUGE_PAGE_BYTES, HugeBuffer};
 pub use mapped_file::{Advice, MappedFile};
 pub use page_faults::exit_at_once;
 pub use store::{await_turn, cache_dir, write_atomically};
-pub use system::{pin_thread, prepare_terminal, ram, resident};
+pub use system::{pin_thread, prepare_terminal, ram, release_free_heap, resident};
 pub use topology::{Core, Topology};
 pub use video_memory::{MemoryBudget, VideoMemory};
 

@@ -29,6 +29,13 @@ fn memory_is_resident_only_while_it_is_used() {
     file.advise(0..file.len(), Advice::Release);
     assert!(!is_held(before));
     assert!(file.read_at(64 * MIB, &mut piece).unwrap_err().to_string().contains("weights"));
+
+    if cfg!(target_os = "linux") {
+        // The last block keeps the heap from shrinking by itself.
+        let last = std::thread::spawn(|| Vec::from_iter((0..6000).map(|_| vec![1_u8; 8192])).pop()).join().unwrap();
+        esker_os::release_free_heap();
+        assert!(last.is_some() && !is_held(before));
+    }
 }
 
 #[test]

@@ -13,6 +13,10 @@ const AVAILABLE_SHARE: f64 = 0.9;
 const DRIVER_BYTES: usize = 200 * MIB;
 const DRIVER_BYTES_PER_SM: usize = 5 * MIB / 2;
 
+/// Of the RAM that is available, what the system and the driver need to look after the rest. It is not in the process's size, so
+/// no cap counts it. With 18 GiB of experts a start took 460 MiB more, and with 47 GiB 950.
+const SYSTEM_SHARE: f64 = 1.0 / 64.0;
+
 /// Once the RAM that cards may reach is spent, small allocations fail too.
 const PIN_RESERVE_BYTES: usize = 1024 * MIB;
 
@@ -28,7 +32,7 @@ pub(crate) struct Offer {
 }
 
 pub(crate) fn ram_bytes(rig: &Rig, wishes: &Wishes) -> usize {
-    let available = rig.ram.available_gib.unwrap_or(AVAILABLE_SHARE * rig.ram.gib);
+    let available = rig.ram.available_gib.map_or(AVAILABLE_SHARE * rig.ram.gib, |gib| (1.0 - SYSTEM_SHARE) * gib);
     ((available * GIB) as usize).min(wishes.ram_bytes.unwrap_or(usize::MAX))
 }
 

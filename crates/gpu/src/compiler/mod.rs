@@ -202,6 +202,8 @@ impl Compiler {
             Ok(())
         })?;
         if !missing.is_empty() {
+            // Each thread leaves some 15 MiB, which the plan has already given to experts.
+            esker_os::release_free_heap();
             progress(missing.len(), missing.len());
         }
         Ok(jobs.iter().map(|job| job.spec).zip(modules.into_iter().flatten()).collect())

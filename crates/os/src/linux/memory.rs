@@ -17,6 +17,15 @@ pub fn resident() -> io::Result<Resident> {
     Ok(Resident { now, peak: kibibytes(&status, "VmHWM:").unwrap_or_else(|_| now.max(peak_from_usage())) })
 }
 
+/// Returns what threads have freed to the system. glibc otherwise keeps it for them, even after they have ended.
+pub fn release_free_heap() {
+    // SAFETY: it may be called at any time, and touches only free memory.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 fn peak_from_usage() -> usize {
     // SAFETY: all zeros is a valid `rusage`, and the call only writes into it.
     unsafe {

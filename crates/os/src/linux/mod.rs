@@ -13,7 +13,7 @@ use std::ptr::NonNull;
 
 pub use cpus::{busy_limit, cores, pin_thread};
 use memmap2::{Mmap, UncheckedAdvice};
-pub use memory::{ram, resident};
+pub use memory::{ram, release_free_heap, resident};
 pub use read_queue::ReadQueue;
 
 use crate::video_memory::{PciAddress, Segment};

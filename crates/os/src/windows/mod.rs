@@ -71,6 +71,9 @@ pub fn resident() -> io::Result<Resident> {
     Ok(Resident { now: counters.WorkingSetSize, peak: counters.PeakWorkingSetSize })
 }
 
+/// The heap of Windows returns large free runs by itself.
+pub fn release_free_heap() {}
+
 pub fn user_cache_dir() -> Option<PathBuf> {
     let chosen = std::env::var_os("LOCALAPPDATA").map(PathBuf::from).filter(|dir| dir.is_absolute());
     chosen.or_else(|| Some(std::env::home_dir()?.join("AppData").join("Local")))
