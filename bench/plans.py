@@ -60,6 +60,7 @@ CASES = {
     "28-sms": Case("qwen36", f"{CAP} --link-gbs 25 --sms 28"),
     "pin-0": Case("qwen36", f"{CAP} --pin-gib 0"),
     "pin-1": Case("qwen36", f"{CAP} --pin-gib 1"),
+    "pin-4": Case("qwen36", f"{CAP} --pin-gib 4"),
     "pin-9": Case("qwen36", f"{CAP} --pin-gib 9"),
     "flash-24gb": Case("flash-next", "--vram-mib 24000"),
     "flash-12gb": Case("flash-next", CAP),
@@ -70,7 +71,7 @@ CASES = {
     "flash-slice": Case("flash-next", SLICE),
     "flash-slice-12gb": Case("flash-next", f"{CAP} {SLICE}"),
 }
-MORE_AND_MORE_PINNED = ["pin-0", "pin-1", "pin-9", "12gb-ladder"]
+MORE_AND_MORE_PINNED = ["pin-0", "pin-1", "pin-4", "pin-9", "12gb-ladder"]
 
 
 class Trial:
@@ -211,8 +212,8 @@ def main() -> int:
     option("--parts", nargs="+", choices=PARTS, default=PARTS)
     option("--cases", nargs="+", choices=CASES, default=list(CASES), help="of `speeds`")
     option("--swept", choices=CASES, default="12gb-ladder", help="the case of `sweep`")
-    option("--runs", type=int, default=3)
-    option("--decode", type=int, default=192, help="tokens in each run")
+    option("--runs", type=int, default=7, help="short reads differ by a fifth, with their text")
+    option("--decode", type=int, default=128, help="tokens in each run")
     option("--context", type=int, default=32768)
     option("--total-seconds", type=float, default=1800, help="what is left undone by then is reported as failed")
     args = parser.parse_args()

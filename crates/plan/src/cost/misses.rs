@@ -45,7 +45,7 @@ const HALF_GAIN_LINK: f64 = 14e9;
 const UNPINNED_GAIN: f64 = 0.2;
 
 /// The experts that the link brings most are pinned first, so its traffic is unpinned less often than they are: by this power.
-const PINNING_POWER: f64 = 2.25;
+const PINNING_POWER: f64 = 1.8;
 
 /// The share of the misses that is pinned, given a profile from an earlier run.
 fn pinned_misses(host: &HostRates) -> f64 {
