@@ -2,6 +2,7 @@
 
 use std::hint::black_box;
 use std::sync::Mutex;
+use std::time::Duration;
 
 use esker_cpu::Workers;
 use esker_device::{Cores, DECODE_ROWS, Error, ExpertJob, Misses, Result, Rows};
@@ -11,7 +12,11 @@ use esker_os::{HUGE_PAGE_BYTES, HugeBuffer};
 use esker_plan::rig::CoreSpeeds;
 use esker_quant::{Format, Random, random_rows};
 
-use crate::timing::{rounded, speed};
+use crate::timing::{in_turn, rounded, speed_over};
+
+/// For one figure in one pass, and for all.
+const FIGURE: Duration = Duration::from_millis(30);
+const ALL_PASSES: Duration = Duration::from_millis(2000);
 
 /// An expert of Qwen3.6-35B-A3B.
 const WIDTH: usize = 2048;
@@ -33,31 +38,41 @@ pub fn measure(workers: &Workers, cores: f64, card: Option<&Context>) -> Result<
     let bytes = (workers.threads() * POOL_BYTES_PER_THREAD).min(available / 4).clamp(POOL_BYTES[0], POOL_BYTES[1]);
     let mut pool = spread_over_nodes(workers, bytes)?;
     workers.wake();
-    let measured = measure_in(workers, cores, &mut pool, card).map(|(reading, per_core)| {
-        let staging = card.and_then(|card| esker_gpu::staging_speed(card, workers, &pool).ok());
-        (reading, per_core, staging.map(|speed| rounded(speed / 1e9)))
-    });
+    let measured = in_turn(ALL_PASSES, || one_pass(workers, &mut pool, card));
     workers.rest();
-    measured
+    let [reading, stream_gbs, lookup_gmacs, prompt_gmacs, staging_gbs] = measured?;
+    let per_core = |speed: f64| rounded(speed / cores);
+    let speeds = CoreSpeeds {
+        stream_gbs: per_core(stream_gbs),
+        lookup_gmacs: per_core(lookup_gmacs),
+        prompt_gmacs: per_core(prompt_gmacs),
+    };
+    Ok((reading.max(stream_gbs), speeds, Some(staging_gbs).filter(|&gbs| gbs > rounded(0.0))))
 }
 
 /// A page lies on the NUMA node of the core that first writes it. All workers load a model's experts, so all write here.
 fn spread_over_nodes(workers: &Workers, bytes: usize) -> Result<HugeBuffer> {
     let mut pool = HugeBuffer::new(bytes)
         .map_err(|error| Error::Memory(format!("cannot take RAM to measure with: {error}; close other programs")))?;
-    let pages: Vec<_> = pool.chunks_mut(HUGE_PAGE_BYTES).map(Mutex::new).collect();
-    workers.parallel(pages.len(), &|index| _ = pages[index].lock().map(|mut page| page.fill(1)));
-    drop(pages);
+    write_in_parallel(workers, pool.chunks_mut(HUGE_PAGE_BYTES), |page| page.fill(1));
     Ok(pool)
 }
 
-fn measure_in(workers: &Workers, cores: f64, pool: &mut [u8], card: Option<&Context>) -> Result<(f64, CoreSpeeds)> {
-    let per_core = |speed: f64| rounded(speed / cores);
-    let plain = Layer::fill(Format::Q4_K, pool);
+fn write_in_parallel<'a>(
+    workers: &Workers,
+    parts: impl Iterator<Item = &'a mut [u8]>,
+    write: impl Fn(&mut [u8]) + Sync,
+) {
+    let parts: Vec<_> = parts.map(Mutex::new).collect();
+    workers.parallel(parts.len(), &|index| _ = parts[index].lock().map(|mut part| write(&mut part)));
+}
+
+/// For all workers: the RAM's GB/s, the `CoreSpeeds`, and the GB/s of staging, which is 0 where that cannot be timed.
+fn one_pass(workers: &Workers, pool: &mut [u8], card: Option<&Context>) -> Result<[f64; 5]> {
+    let plain = Layer::fill(workers, Format::Q4_K, pool);
     let (alone, expert_bytes) = (plain.reading_gbs(workers)?, plain.experts.expert_bytes());
     // Few threads cannot keep the RAM busy.
     let beside_link = card.map(|card| crate::cards::beside_uploads(card, || plain.reading_gbs(workers))).transpose()?;
-    let reading = alone.max(beside_link.unwrap_or(0.0));
     let (one_row, many_rows) = (plain.gmacs(workers, 1)?, plain.gmacs(workers, PROMPT_ROWS)?);
     let stream_gbs = one_row * expert_bytes as f64 / WEIGHTS as f64;
     // The first row counts for at most half of the time.
@@ -66,14 +81,10 @@ fn measure_in(workers: &Workers, cores: f64, pool: &mut [u8], card: Option<&Cont
     // Flash-Next's packs mix these two evenly, and their books differ in size.
     let mut lookup_time = 0.0;
     for format in [Format::IQ2_S, Format::IQ3_XXS] {
-        lookup_time += 0.5 / Layer::fill(format, pool).gmacs(workers, 1)?;
+        lookup_time += 0.5 / Layer::fill(workers, format, pool).gmacs(workers, 1)?;
     }
-    let speeds = CoreSpeeds {
-        stream_gbs: per_core(stream_gbs),
-        lookup_gmacs: per_core(1.0 / lookup_time),
-        prompt_gmacs: per_core(further_rows),
-    };
-    Ok((reading.max(rounded(stream_gbs)), speeds))
+    let staging = card.and_then(|card| esker_gpu::staging_speed(card, workers, pool).ok()).unwrap_or(0.0);
+    Ok([alone.max(beside_link.unwrap_or(0.0)), stream_gbs, 1.0 / lookup_time, further_rows, staging / 1e9])
 }
 
 /// As many copies of one expert as the pool holds.
@@ -83,12 +94,12 @@ struct Layer<'a> {
 }
 
 impl<'a> Layer<'a> {
-    fn fill(format: Format, pool: &'a mut [u8]) -> Self {
+    fn fill(workers: &Workers, format: Format, pool: &'a mut [u8]) -> Self {
         let stack = |rows, cols| MatrixStack { format, rows, cols, stride: 0, data: Vec::new().into() };
         let router = Matrix { format, rows: 0, cols: WIDTH, data: Vec::new().into() };
         let (gate, up, down) = (stack(INNER, WIDTH), stack(INNER, WIDTH), stack(WIDTH, INNER));
         let expert = random_rows(format, 3 * INNER, WIDTH, 0.02, 1);
-        pool.chunks_exact_mut(expert.len()).for_each(|place| place.copy_from_slice(&expert));
+        write_in_parallel(workers, pool.chunks_exact_mut(expert.len()), |place| place.copy_from_slice(&expert));
         Self { experts: Experts { used: EXPERTS_AT_ONCE, router, gate, up, down, shared: None }, weights: pool }
     }
 
@@ -100,7 +111,7 @@ impl<'a> Layer<'a> {
     fn reading_gbs(&self, workers: &Workers) -> Result<f64> {
         let (pairs, bytes) = (self.count() / 2, self.experts.expert_bytes());
         let expert = |index: usize| &self.weights[index * bytes..][..bytes];
-        speed(1e9, |passes| {
+        speed_over(FIGURE, 1e9, |passes| {
             workers.parallel(passes * pairs, &|at| _ = black_box(expert(at % pairs) == expert(pairs + at % pairs)));
             Ok(passes * 2 * pairs * bytes)
         })
@@ -110,7 +121,7 @@ impl<'a> Layer<'a> {
         let x = Random::new(1).values(rows * WIDTH, 1.0);
         let inputs: Vec<u32> = (0..EXPERTS_AT_ONCE * rows).map(|index| (index % rows) as u32).collect();
         let (mut out, mut next) = (vec![0.0; inputs.len() * WIDTH], 0);
-        speed(1e9, |calls| {
+        speed_over(FIGURE, 1e9, |calls| {
             for _ in 0..calls {
                 let jobs: [_; EXPERTS_AT_ONCE] = std::array::from_fn(|job| {
                     next = (next + 1) % self.count();

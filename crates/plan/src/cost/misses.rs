@@ -223,9 +223,7 @@ impl PromptMisses {
     /// `busy` is the card's own time for the layer, in which the link brings the likeliest experts. The cores go
     /// on for `overlap` of that, and as far as experts are pinned for part of the rest.
     pub fn expect(&self, busy: f64, overlap: f64) -> [f64; 2] {
-        let MissCosts { link, staging, link_fraction, .. } = self.costs;
-        // Pinned experts cross while others are staged.
-        let each = link.max(self.unpinned * staging);
+        let (MissCosts { staging, link_fraction, .. }, each) = (self.costs, self.crossing_seconds(self.unpinned));
         // The cores stage no guesses while they run their own experts.
         let window = busy - self.unpinned * overlap;
         let guesses = if self.costs.may_copy_ahead() { (window / each).min(self.missing) } else { 0.0 };
@@ -241,6 +239,12 @@ impl PromptMisses {
         }
         let host = (cores + guesses * self.unpinned * staging).max((left + guesses) * self.ram_seconds);
         [wait + UNHIDDEN_SHARE * guesses * each + SHARING_SECONDS, host]
+    }
+
+    /// For the mean expert, if this share must be staged. Pinned ones cross meanwhile, but both draw on the same RAM, and on
+    /// some machines that leaves no gain.
+    fn crossing_seconds(&self, unpinned: f64) -> f64 {
+        self.costs.link + unpinned * (self.costs.staging - self.costs.link).max(0.0)
     }
 
     /// Of the least used experts, so many of which are `left`: their mean's further uses.
@@ -261,7 +265,7 @@ impl PromptMisses {
     /// The wait for so many experts that are `left`, of which this share must be staged, and the cores' time.
     fn share(&self, left: f64, unpinned: f64, overlap: f64) -> [f64; 2] {
         let ([first, further], staging) = (self.core_seconds(left), unpinned * self.costs.staging);
-        let link = self.costs.link.max(staging);
+        let link = self.crossing_seconds(unpinned);
         // The cores take the least used share x of those, which has x + further_uses x² uses for each expert left.
         let (spared, returned) = (link - self.return_seconds, self.further_uses(left) * self.return_seconds);
         let root = |a: f64, b: f64, c: f64| 2.0 * c / (b + (b * b + 4.0 * a * c).max(0.0).sqrt());
