@@ -2,7 +2,7 @@
 
 use std::sync::Barrier;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use esker_device::Result;
 use esker_gpu::Trial;
@@ -12,10 +12,13 @@ use esker_os::{MemoryBudget, VideoMemory};
 use esker_plan::rig::{Gpu, SPEEDS};
 
 use crate::GIB;
-use crate::timing::{rounded, speed};
+use crate::timing::{in_turn, rounded, speed};
 
 /// A few experts, as a prompt copies them.
 const COPY_BYTES: usize = 8 << 20;
+
+/// For timing a link that is to be slowed. If that finds it too slow, it stays too fast.
+const SLOWING_TIME: Duration = Duration::from_millis(450);
 
 /// An allowance for a model's kernels and small tables, which the driver holds by the time that the pool is sized.
 pub const KERNEL_MIB: usize = 16;
@@ -53,7 +56,8 @@ impl OpenCard {
     /// With `link_gbs`, the link is timed and then slowed to that.
     pub fn new(context: Context, compiler: Compiler, link_gbs: Option<f64>) -> Result<Self> {
         let Some(wanted) = link_gbs else { return Ok(Self { context, compiler, slowed_to_gbs: None }) };
-        let own = Uploads::new(&context)?.gbs()?;
+        let uploads = Uploads::new(&context)?;
+        let [own] = in_turn(SLOWING_TIME, || Ok([uploads.gbs()?]))?;
         if own <= wanted {
             tracing::warn!(
                 "Card {}'s link carries only {own} GB/s, so --link-gbs leaves it as it is",

@@ -17,16 +17,19 @@ const PEER_COPY_SECONDS: f64 = 15e-6;
 const FURTHER_USE_IN_PROMPT: f64 = 1.15;
 
 /// Of a prompt's misses, for the load that their uses put on RAM. The true share would make faster cores look worse.
-const USUAL_CORE_SHARE: f64 = 0.4;
+const USUAL_CORE_SHARE: f64 = 0.32;
 
 /// For the host to share a layer's misses out and to queue its work, while the link or the cores wait. Fitted to short reads.
-const SHARING_SECONDS: f64 = 330e-6;
+const SHARING_SECONDS: f64 = 265e-6;
 
 /// What the cores' [late part](crate::parts) gains, as a share of the card's time for a layer without its experts.
-const LATE_SHARE: f64 = 0.22;
+const LATE_SHARE: f64 = 0.18;
 
 /// The share of a guessed expert's copy that the card waits for all the same. Fitted to reads of 8,192 tokens.
 const UNHIDDEN_SHARE: f64 = 0.065;
+
+/// Pinned experts cross while others are staged. Both draw on the same RAM, which leaves this share of the gain.
+const STAGING_OVERLAP: f64 = 0.35;
 
 /// What guessing adds to a layer, and the part of a copy's time for which the link idles because only whole experts are
 /// copied. Fitted to both stand-ins on an H100.
@@ -241,10 +244,11 @@ impl PromptMisses {
         [wait + UNHIDDEN_SHARE * guesses * each + SHARING_SECONDS, host]
     }
 
-    /// For the mean expert, if this share must be staged. Pinned ones cross meanwhile, but both draw on the same RAM, and on
-    /// some machines that leaves no gain.
+    /// For the mean expert, if this share must be staged.
     fn crossing_seconds(&self, unpinned: f64) -> f64 {
-        self.costs.link + unpinned * (self.costs.staging - self.costs.link).max(0.0)
+        let MissCosts { link, staging, .. } = self.costs;
+        let (in_turn, at_once) = (link + unpinned * (staging - link).max(0.0), link.max(unpinned * staging));
+        in_turn - STAGING_OVERLAP * (in_turn - at_once)
     }
 
     /// Of the least used experts, so many of which are `left`: their mean's further uses.
@@ -286,5 +290,5 @@ impl PromptMisses {
 /// uses are taken to be geometric, and neighbouring rows share experts, so they come in clumps. The clumps are fitted to
 /// the stand-ins' reads of 128 tokens.
 pub fn used_share(uses_each: f64, rows: f64) -> f64 {
-    uses_each / (uses_each + 1.0 + 230.0 / (128.0 + rows))
+    uses_each / (uses_each + 1.0 + 185.0 / (128.0 + rows))
 }
