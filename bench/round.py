@@ -183,7 +183,8 @@ class Round:
     def check_command(self, arrangements: list[str], *words: str | Path) -> Command:
         """One run of the reference judges the card as it is and with each of these flags."""
         also = [f"--also=--gpus {self.args.gpus} --threads 2 {flags}" for flags in arrangements]
-        return self.on_card("check", *words, *also, *self.args.check_flags.split())
+        more = [flag for flag in self.args.check_flags.split() if flag != "--short" or flag not in words]
+        return self.on_card("check", *words, *also, *more)
 
     def kernels(self) -> None:
         shapes = ["--shapes", self.args.old_shapes] if self.args.old_shapes else []

@@ -203,3 +203,14 @@ fn a_draft_layer_is_paid_for_in_memory_and_in_time() {
     assert!(more.memory.sequence_bytes > less.memory.sequence_bytes);
     assert!(with.predicted.decode_tps < without.predicted.decode_tps);
 }
+
+/// With 47 GiB of experts, a start has taken 950 MiB more, and a first one was killed with 1 GiB to spare.
+#[test]
+fn experts_leave_the_system_its_share_of_the_ram_that_is_available() {
+    let (model, mut rig) = (stand_in("flash-next"), rig("5090"));
+    for available in [30.0, 48.5] {
+        rig.ram.available_gib = Some(available);
+        let spare = available - plan(&model, &rig, "--gpus 0 --context 32768").ram_bytes() as f64 / f64::from(1 << 30);
+        assert!((1.45..2.0).contains(&spare), "{spare} of {available} GiB");
+    }
+}
