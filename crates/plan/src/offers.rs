@@ -14,7 +14,7 @@ const DRIVER_BYTES: usize = 200 * MIB;
 const DRIVER_BYTES_PER_SM: usize = 5 * MIB / 2;
 
 /// Of the RAM that is available, what the system and the driver need to look after the rest. It is not in the process's size, so
-/// no cap counts it. With 18 GiB of experts a start took 460 MiB more, and with 47 GiB 950.
+/// no cap counts it. With the program, a start took 460 MiB beside 18 GiB of experts, and 950 beside 47 GiB.
 const SYSTEM_SHARE: f64 = 1.0 / 64.0;
 
 /// Once the RAM that cards may reach is spent, small allocations fail too.

@@ -12,7 +12,7 @@ use esker_os::{MemoryBudget, VideoMemory};
 use esker_plan::rig::{Gpu, SPEEDS};
 
 use crate::GIB;
-use crate::timing::{in_turn, rounded, speed};
+use crate::timing::{rounded, speed, speed_over};
 
 /// A few experts, as a prompt copies them.
 const COPY_BYTES: usize = 8 << 20;
@@ -56,8 +56,7 @@ impl OpenCard {
     /// With `link_gbs`, the link is timed and then slowed to that.
     pub fn new(context: Context, compiler: Compiler, link_gbs: Option<f64>) -> Result<Self> {
         let Some(wanted) = link_gbs else { return Ok(Self { context, compiler, slowed_to_gbs: None }) };
-        let uploads = Uploads::new(&context)?;
-        let [own] = in_turn(SLOWING_TIME, || Ok([uploads.gbs()?]))?;
+        let own = Uploads::new(&context).and_then(|it| speed_over(SLOWING_TIME, 1e9, |copies| it.copy(copies)))?;
         if own <= wanted {
             tracing::warn!(
                 "Card {}'s link carries only {own} GB/s, so --link-gbs leaves it as it is",

@@ -72,7 +72,7 @@ impl CoreParts {
         (self.cut, self.expected_seconds, self.taken_seconds) = (cut, 0.0, 0.0);
     }
 
-    /// Between a layer's listing and its early part: what both parts should take the cores, by the start's costs. Else 0.
+    /// What both parts should take the cores by the start's costs, or 0 once both have run.
     pub fn pending_seconds(&self) -> f64 {
         if self.shares.iter().any(Option::is_some) { self.expected_seconds } else { 0.0 }
     }

@@ -71,7 +71,7 @@ pub fn resident() -> io::Result<Resident> {
     Ok(Resident { now: counters.WorkingSetSize, peak: counters.PeakWorkingSetSize })
 }
 
-/// The heap of Windows returns large free runs by itself.
+/// This is left to the heap of Windows. What that keeps has not been measured.
 pub fn release_free_heap() {}
 
 pub fn user_cache_dir() -> Option<PathBuf> {
