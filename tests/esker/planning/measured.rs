@@ -1,5 +1,4 @@
-//! The cost model against the measurements that it was fitted to, so that a change cannot drift from them unseen. Two more
-//! runs went into the fit, and are not here because it misses them: docs/benchmarks.md has them.
+//! The cost model against the measurements that it was fitted to, so that a change cannot drift from them unseen.
 //!
 //! The first 33 rigs were probed with other kernels. Their `prompt_gmacs` is scaled by 2.57, the ratio of both probes on one
 //! such machine.

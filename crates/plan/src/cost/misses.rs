@@ -7,23 +7,28 @@ use crate::share::{MOST_USED, MissCosts};
 
 /// A flag's way to the host and back, and the cores' start and end, less what they gain by preparing guessed experts.
 /// Fitted to 8 Xeon threads.
-pub(super) const CORE_START_SECONDS: f64 = 25e-6;
+pub(super) const CORE_START_SECONDS: f64 = 20e-6;
 
 /// The host's calls that start a peer, which hold the cores up too, and the latency of its two copies. Not measured.
 const PEER_CALL_SECONDS: f64 = 15e-6;
 const PEER_COPY_SECONDS: f64 = 15e-6;
 
-/// A further use in a span, with its sum, against the probe's. Fitted to reads behind a slow link.
-const FURTHER_USE_IN_PROMPT: f64 = 1.15;
+/// Against the probe's times: a further use in a span, and decoding a code book there, whose weights are also turned
+/// into tiles. Fitted to reads behind a slow link.
+const FURTHER_USE_IN_PROMPT: f64 = 0.75;
+const LOOKUP_IN_PROMPT: f64 = 1.45;
+
+/// The link's time for a row on the cores, against that of its sum alone. Its rounded input crosses too.
+const ROW_TRAFFIC: f64 = 1.55;
 
 /// Of a prompt's misses, for the load that their uses put on RAM. The true share would make faster cores look worse.
 const USUAL_CORE_SHARE: f64 = 0.32;
 
 /// For the host to share a layer's misses out and to queue its work, while the link or the cores wait. Fitted to short reads.
-const SHARING_SECONDS: f64 = 265e-6;
+const SHARING_SECONDS: f64 = 315e-6;
 
 /// What the cores' [late part](crate::parts) gains, as a share of the card's time for a layer without its experts.
-const LATE_SHARE: f64 = 0.18;
+const LATE_SHARE: f64 = 0.2;
 
 /// The share of a guessed expert's copy that the card waits for all the same. Fitted to reads of 8,192 tokens.
 const UNHIDDEN_SHARE: f64 = 0.065;
@@ -32,20 +37,19 @@ const UNHIDDEN_SHARE: f64 = 0.065;
 const STAGING_OVERLAP: f64 = 0.35;
 
 /// What guessing adds to a layer, and the part of a copy's time for which the link idles because only whole experts are
-/// copied. Fitted to both stand-ins on an H100.
+/// copied. Fitted to both stand-ins.
 const GUESS_SECONDS: f64 = 2.5e-6;
-const IDLE_COPY: f64 = 0.3;
+const IDLE_COPY: f64 = 0.34;
 
-/// The odds of a hit are so many times the odds that an expert is cached: while decoding, when the cache follows the
-/// conversation, and in a prompt, when it knows only the long run. Fitted to the stand-ins, and to the simulation in
-/// docs/cache-policy.md.
-const DECODE_ODDS: f64 = 11.5;
-const PROMPT_ODDS: f64 = 4.9;
+/// The `odds` of `hit_rate`: while decoding, when the cache follows the conversation, and in a prompt, when it knows
+/// only the long run. Fitted to the stand-ins.
+const DECODE_ODDS: f64 = 8.4;
+const PROMPT_ODDS: f64 = 3.7;
 
 /// On a link of so many bytes a second, the cache gets half of what following the conversation can gain.
-const HALF_GAIN_LINK: f64 = 14e9;
+const HALF_GAIN_LINK: f64 = 20e9;
 /// The share of that gain which is left where each admission must be staged.
-const UNPINNED_GAIN: f64 = 0.2;
+const UNPINNED_GAIN: f64 = 0.24;
 
 /// The experts that the link brings most are pinned first, so its traffic is unpinned less often than they are: by this power.
 const PINNING_POWER: f64 = 1.8;
@@ -55,8 +59,10 @@ fn pinned_misses(host: &HostRates) -> f64 {
     1.0 - (1.0 - host.pinned).powf(PINNING_POWER)
 }
 
+/// A cached expert is used `odds` times as often as another if nearly all are cached. A smaller cache holds hotter ones.
 fn hit_rate(cached: f64, odds: f64) -> f64 {
-    odds * cached / (1.0 + (odds - 1.0) * cached)
+    let hits = odds * (cached * cached.sqrt()).sqrt();
+    hits / (hits + 1.0 - cached)
 }
 
 /// Each number of successes in so many trials, with its chance.
@@ -74,15 +80,15 @@ pub fn token_disk_seconds(cached: f64, uses: f64, expert_bytes: f64, host: &Host
     uses * (1.0 - hit_rate((cached + host.in_ram).min(1.0), DECODE_ODDS)) * expert_bytes / host.disk
 }
 
-/// The costs of the mean expert of `work`.
-fn miss_costs(work: &Work, link: f64, host: &HostRates) -> MissCosts {
+/// The costs of the mean expert of `work`. Decoding a code book takes `lookup_cost` times as long as in the probe.
+fn miss_costs(work: &Work, link: f64, lookup_cost: f64, host: &HostRates) -> MissCosts {
     let experts = work.experts.max(1.0);
     let bytes = work.expert_bytes / experts;
     MissCosts {
         link: bytes / link,
         link_read: bytes / link,
         core_start: CORE_START_SECONDS,
-        core_first_use: host.first_use(bytes, work.lookup_weights / experts),
+        core_first_use: host.first_use(bytes, lookup_cost * work.lookup_weights / experts),
         core_further_use: work.expert_weights / experts / host.products,
         staging: host.copy(bytes),
         link_fraction: host.link_fraction,
@@ -113,7 +119,7 @@ impl DecodeMisses {
     /// `work` is the whole model's.
     pub fn new(work: &Work, used: usize, card: &CardRates, host: &HostRates) -> Self {
         let (costs, bytes) =
-            (miss_costs(work, card.link_read, host), (work.expert_bytes / work.experts.max(1.0)).max(1.0));
+            (miss_costs(work, card.link_read, 1.0, host), (work.expert_bytes / work.experts.max(1.0)).max(1.0));
         let pinned = pinned_misses(host) * (1.0 - host.peer.map_or(0.0, |peer| peer.share));
         let is_free = costs.may_copy_ahead() && host.in_ram >= 1.0;
         let guessing = (card.guesses && is_free).then_some(Guessing { link: card.link, ram: host.ram, pinned });
@@ -215,9 +221,9 @@ impl PromptMisses {
             disk_seconds: on_disk * used * work.expert_bytes / work.experts / host.disk.min(link),
             used,
             further_uses,
-            costs: miss_costs(work, link.min(host.ram), host),
+            costs: miss_costs(work, link.min(host.ram), LOOKUP_IN_PROMPT, host),
             unpinned: 1.0 - pinned_misses(host),
-            return_seconds: own_rows * work.use_bytes / 2.0 / work.expert_layers / link,
+            return_seconds: ROW_TRAFFIC * own_rows * work.use_bytes / 2.0 / work.expert_layers / link,
             ram_seconds: (work.expert_bytes / work.experts + core_uses * use_bytes) / host.ram,
         }
     }
@@ -290,5 +296,5 @@ impl PromptMisses {
 /// uses are taken to be geometric, and neighbouring rows share experts, so they come in clumps. The clumps are fitted to
 /// the stand-ins' reads of 128 tokens.
 pub fn used_share(uses_each: f64, rows: f64) -> f64 {
-    uses_each / (uses_each + 1.0 + 185.0 / (128.0 + rows))
+    uses_each / (uses_each + 1.0 + 218.0 / (128.0 + rows))
 }

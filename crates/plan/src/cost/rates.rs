@@ -12,8 +12,8 @@ const DECODE_MACS_PER_CYCLE: f64 = 13.0;
 const PROMPT_MACS_PER_CYCLE: f64 = 580.0;
 
 /// What a kernel adds in a decode step's graph on an H200, and the same as a share of the probe's `kernel_us`.
-const DECODE_LAUNCH_SECONDS: f64 = 2.4e-6;
-const LAUNCH_SHARE: f64 = 1.4;
+const DECODE_LAUNCH_SECONDS: f64 = 2.05e-6;
+const LAUNCH_SHARE: f64 = 1.2;
 
 /// The speed of other architectures' multiprocessors in a decode product and in a prompt's, against the H200's. Not
 /// measured: scaled by the data sheets' rates for the instructions that the kernels use there. In a cycle a compute

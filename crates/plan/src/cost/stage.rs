@@ -12,13 +12,12 @@ const STEP_SECONDS: f64 = 25e-6;
 /// A step is cut in two at an n-gram layer, and waits there for the table's rows.
 const NGRAM_SECONDS: f64 = 70e-6;
 /// What a prompt adds for each of a decode step's kernels: it has about three, and few rows leave much of the card idle.
-const PROMPT_LAUNCH_SECONDS: f64 = 34e-6;
+const PROMPT_LAUNCH_SECONDS: f64 = 33e-6;
 /// What a layer of a decode step loses when it stops at its router, as it must if RAM lacks any expert.
 const STOP_SECONDS: f64 = 40e-6;
 /// The time to decode a weight from a code book, against one of Q4_K.
 const LOOKUP_COST: f64 = 2.0;
 /// Speeds against that of a dense product.
-const EXPERT_SPEED: f64 = 0.92;
 const ATTENTION_SPEED: f64 = 1.0;
 const SPARSE_ATTENTION_SPEED: f64 = 0.24;
 /// The usual staging area: all that a layer lacks, and part of what the next one does.
@@ -27,7 +26,7 @@ const STAGED_LAYERS: f64 = 1.3;
 /// The cores' attention over pages in RAM, against their products in a prompt.
 const CORE_ATTENTION_SPEED: f64 = 0.12;
 /// What the last, part-filled tile of an expert that a chunk uses costs beyond its rows, in rows. Most of it is decoding.
-const PADDING_ROWS: f64 = 21.0;
+const PADDING_ROWS: f64 = 22.0;
 /// Memory traffic outside the products, for each value that they read or write.
 const ACTIVATION_BYTES: f64 = 4.0;
 /// The delta net's time for a value of state and a row, in dense MACs. A head runs on one multiprocessor.
@@ -245,7 +244,7 @@ impl StageCosts {
         let uses_each = rows * self.used_part();
         let touched = used_share(uses_each, rows);
         let padding = PADDING_ROWS * self.decoded_weights() / self.work.expert_weights.max(1.0);
-        let macs = (uses_each + touched * padding) * self.work.expert_macs / EXPERT_SPEED;
+        let macs = (uses_each + touched * padding) * self.work.expert_macs;
         chunks * self.product_seconds(touched * self.work.expert_bytes, macs)
     }
 
