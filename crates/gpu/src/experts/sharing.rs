@@ -84,7 +84,7 @@ impl Tier {
         let Parts { on_cores, late, cut, .. } =
             Routed { rows, room: ROOM, overlap, row_seconds }.share(&lately, misses, cut);
         wanted.extend(misses[on_cores..].iter().map(|miss| miss.expert));
-        tracing::debug!(guessed = staged.len(), asked = wanted.len(), "link");
+        tracing::debug!(guessed = staged.len(), asked = wanted.len(), cut, "link");
 
         let early = misses[..on_cores].iter().enumerate().map(|(index, miss)| match miss.expert {
             expert if index < late => ExpertUses { expert, count: miss.uses - miss.uses_from(cut), rows: 0..cut },
