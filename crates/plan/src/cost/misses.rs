@@ -7,7 +7,7 @@ use crate::share::{MOST_USED, MissCosts};
 
 /// A flag's way to the host and back, and the cores' start and end, less what they gain by preparing guessed experts.
 /// Fitted to 8 Xeon threads.
-pub(super) const CORE_START_SECONDS: f64 = 20e-6;
+pub(super) const CORE_START_SECONDS: f64 = 15e-6;
 
 /// The host's calls that start a peer, which hold the cores up too, and the latency of its two copies. Not measured.
 const PEER_CALL_SECONDS: f64 = 15e-6;
@@ -15,44 +15,52 @@ const PEER_COPY_SECONDS: f64 = 15e-6;
 
 /// Against the probe's times: a further use in a span, and decoding a code book there, whose weights are also turned
 /// into tiles. Fitted to reads behind a slow link.
-const FURTHER_USE_IN_PROMPT: f64 = 0.75;
-const LOOKUP_IN_PROMPT: f64 = 1.45;
+const FURTHER_USE_IN_PROMPT: f64 = 0.73;
+const LOOKUP_IN_PROMPT: f64 = 1.2;
 
 /// The link's time for a row on the cores, against that of its sum alone. Its rounded input crosses too.
-const ROW_TRAFFIC: f64 = 1.55;
+const ROW_TRAFFIC: f64 = 1.5;
+
+/// In a span the link and the cores use RAM at once. A trip there then takes longer than it did in the probe, by this
+/// share of its time at the RAM's whole bandwidth.
+const QUEUEING: f64 = 0.15;
 
 /// Of a prompt's misses, for the load that their uses put on RAM. The true share would make faster cores look worse.
-const USUAL_CORE_SHARE: f64 = 0.32;
+const USUAL_CORE_SHARE: f64 = 0.34;
 
 /// For the host to share a layer's misses out and to queue its work, while the link or the cores wait. Fitted to short reads.
-const SHARING_SECONDS: f64 = 315e-6;
+const SHARING_SECONDS: f64 = 180e-6;
 
 /// What the cores' [late part](crate::parts) gains, as a share of the card's time for a layer without its experts.
-const LATE_SHARE: f64 = 0.2;
+const LATE_SHARE: f64 = 0.09;
 
 /// The share of a guessed expert's copy that the card waits for all the same. Fitted to reads of 8,192 tokens.
-const UNHIDDEN_SHARE: f64 = 0.065;
+const UNHIDDEN_SHARE: f64 = 0.12;
 
 /// Pinned experts cross while others are staged. Both draw on the same RAM, which leaves this share of the gain.
-const STAGING_OVERLAP: f64 = 0.35;
+const STAGING_OVERLAP: f64 = 0.25;
 
 /// What guessing adds to a layer, and the part of a copy's time for which the link idles because only whole experts are
 /// copied. Fitted to both stand-ins.
 const GUESS_SECONDS: f64 = 2.5e-6;
-const IDLE_COPY: f64 = 0.34;
+const IDLE_COPY: f64 = 0.4;
 
 /// The `odds` of `hit_rate`: while decoding, when the cache follows the conversation, and in a prompt, when it knows
 /// only the long run. Fitted to the stand-ins.
-const DECODE_ODDS: f64 = 8.4;
-const PROMPT_ODDS: f64 = 3.7;
+const DECODE_ODDS: f64 = 9.1;
+const PROMPT_ODDS: f64 = 3.9;
 
 /// On a link of so many bytes a second, the cache gets half of what following the conversation can gain.
-const HALF_GAIN_LINK: f64 = 20e9;
+const HALF_GAIN_LINK: f64 = 37e9;
 /// The share of that gain which is left where each admission must be staged.
-const UNPINNED_GAIN: f64 = 0.24;
+const UNPINNED_GAIN: f64 = 0.66;
+/// For each unpinned miss: the admissions that the cores stage while the card waits.
+const STAGED_ADMISSIONS: f64 = 0.25;
 
 /// The experts that the link brings most are pinned first, so its traffic is unpinned less often than they are: by this power.
-const PINNING_POWER: f64 = 1.8;
+const PINNING_POWER: f64 = 1.9;
+/// A span of so many rows gains half as much by that choice, since it uses fewer of the pinned experts.
+const HALF_PINNING_ROWS: f64 = 240.0;
 
 /// The share of the misses that is pinned, given a profile from an earlier run.
 fn pinned_misses(host: &HostRates) -> f64 {
@@ -128,8 +136,9 @@ impl DecodeMisses {
         let seconds_per_byte = std::array::from_fn(|misses| {
             // Only pinned experts can cross the link, and both ways draw on the same RAM.
             let [shared, on_cores] = [shares[misses], 0].map(|over_link| turns.decode_seconds(misses, over_link));
-            ((pinned_misses(host) * shared + (1.0 - pinned_misses(host)) * on_cores) / bytes)
-                .max(misses as f64 / host.ram)
+            let (pinned, misses) = (pinned_misses(host), misses as f64);
+            let waiting = ((pinned * shared + (1.0 - pinned) * on_cores) / bytes).max(misses / host.ram);
+            waiting + STAGED_ADMISSIONS * (1.0 - pinned) * misses / host.staging
         });
         let following =
             (UNPINNED_GAIN + (1.0 - UNPINNED_GAIN) * pinned_misses(host)) * card.link / (card.link + HALF_GAIN_LINK);
@@ -216,13 +225,19 @@ impl PromptMisses {
         // The share of those uses whose row no other has.
         let each_row = (core_uses * missing / rows).max(f64::EPSILON);
         let own_rows = -(-each_row).exp_m1() / each_row;
+        let mut costs = miss_costs(work, link.min(host.ram), LOOKUP_IN_PROMPT, host);
+        let queueing = QUEUEING * work.expert_bytes / work.experts / host.ram;
+        costs.link += queueing;
+        costs.core_first_use += queueing;
+        // A staged expert is read, written and read again.
+        costs.staging += 3.0 * queueing;
         Self {
             missing: missing - on_disk,
             disk_seconds: on_disk * used * work.expert_bytes / work.experts / host.disk.min(link),
             used,
             further_uses,
-            costs: miss_costs(work, link.min(host.ram), LOOKUP_IN_PROMPT, host),
-            unpinned: 1.0 - pinned_misses(host),
+            costs,
+            unpinned: (1.0 - host.pinned).powf(1.0 + (PINNING_POWER - 1.0) * rows / (rows + HALF_PINNING_ROWS)),
             return_seconds: ROW_TRAFFIC * own_rows * work.use_bytes / 2.0 / work.expert_layers / link,
             ram_seconds: (work.expert_bytes / work.experts + core_uses * use_bytes) / host.ram,
         }
@@ -233,9 +248,7 @@ impl PromptMisses {
     /// on for `overlap` of that, and as far as experts are pinned for part of the rest.
     pub fn expect(&self, busy: f64, overlap: f64) -> [f64; 2] {
         let (MissCosts { staging, link_fraction, .. }, each) = (self.costs, self.crossing_seconds(self.unpinned));
-        // The cores stage no guesses while they run their own experts.
-        let window = busy - self.unpinned * overlap;
-        let guesses = if self.costs.may_copy_ahead() { (window / each).min(self.missing) } else { 0.0 };
+        let guesses = if self.costs.may_copy_ahead() { (busy / each).min(self.missing) } else { 0.0 };
         // The guesses are the most used.
         let left = (self.missing * self.used - guesses).max(0.0);
         let [mut wait, mut cores] =
@@ -257,9 +270,9 @@ impl PromptMisses {
         in_turn - STAGING_OVERLAP * (in_turn - at_once)
     }
 
-    /// Of the least used experts, so many of which are `left`: their mean's further uses.
+    /// Of the least used experts, so many of which are `left`: their mean's further uses. Most have none.
     fn further_uses(&self, left: f64) -> f64 {
-        self.further_uses * left / (self.missing * self.used).max(f64::EPSILON)
+        self.further_uses * (left / (self.missing * self.used).max(f64::EPSILON)).powi(2)
     }
 
     /// For the cores to run that mean: its first use, and all its further ones.
@@ -296,5 +309,5 @@ impl PromptMisses {
 /// uses are taken to be geometric, and neighbouring rows share experts, so they come in clumps. The clumps are fitted to
 /// the stand-ins' reads of 128 tokens.
 pub fn used_share(uses_each: f64, rows: f64) -> f64 {
-    uses_each / (uses_each + 1.0 + 218.0 / (128.0 + rows))
+    uses_each / (uses_each + 1.0 + 190.0 / (128.0 + rows))
 }
