@@ -1,4 +1,5 @@
-//! The cost model against the measurements that it was fitted to, so that a change cannot drift from them unseen.
+//! The cost model against measurements, so that a change cannot drift from them unseen. It was fitted to the first 70, and
+//! to 15 from an unsteady machine that are not here because it misses some: docs/benchmarks.md has those errors.
 //!
 //! The first 33 rigs were probed with other kernels. Their `prompt_gmacs` is scaled by 2.57, the ratio of both probes on one
 //! such machine.
