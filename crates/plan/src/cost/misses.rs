@@ -62,9 +62,9 @@ const PINNING_POWER: f64 = 1.9;
 /// A span of so many rows gains half as much by that choice, since it uses fewer of the pinned experts.
 const HALF_PINNING_ROWS: f64 = 240.0;
 
-/// The share of the misses that is pinned, given a profile from an earlier run.
-fn pinned_misses(host: &HostRates) -> f64 {
-    1.0 - (1.0 - host.pinned).powf(PINNING_POWER)
+/// The share of the misses that is not pinned, given a profile from an earlier run and so much of what that can gain.
+fn unpinned_misses(host: &HostRates, gain: f64) -> f64 {
+    (1.0 - host.pinned).powf(1.0 + (PINNING_POWER - 1.0) * gain)
 }
 
 /// A cached expert is used `odds` times as often as another if nearly all are cached. A smaller cache holds hotter ones.
@@ -120,7 +120,7 @@ struct Guessing {
     link: f64,
     ram: f64,
     /// The share of the misses that can be copied, which a peer's cannot.
-    pinned: f64,
+    copyable: f64,
 }
 
 impl DecodeMisses {
@@ -128,22 +128,22 @@ impl DecodeMisses {
     pub fn new(work: &Work, used: usize, card: &CardRates, host: &HostRates) -> Self {
         let (costs, bytes) =
             (miss_costs(work, card.link_read, 1.0, host), (work.expert_bytes / work.experts.max(1.0)).max(1.0));
-        let pinned = pinned_misses(host) * (1.0 - host.peer.map_or(0.0, |peer| peer.share));
+        let pinned = 1.0 - unpinned_misses(host, 1.0);
+        let copyable = pinned * (1.0 - host.peer.map_or(0.0, |peer| peer.share));
         let is_free = costs.may_copy_ahead() && host.in_ram >= 1.0;
-        let guessing = (card.guesses && is_free).then_some(Guessing { link: card.link, ram: host.ram, pinned });
+        let guessing = (card.guesses && is_free).then_some(Guessing { link: card.link, ram: host.ram, copyable });
         let turns = if guessing.is_some() { crowded(costs, USUAL_CHANCE) } else { costs };
         let shares: [usize; MOST_USED + 1] = std::array::from_fn(|misses| turns.decode_link_share(misses));
         let seconds_per_byte = std::array::from_fn(|misses| {
             // Only pinned experts can cross the link, and both ways draw on the same RAM.
             let [shared, on_cores] = [shares[misses], 0].map(|over_link| turns.decode_seconds(misses, over_link));
-            let (pinned, misses) = (pinned_misses(host), misses as f64);
+            let misses = misses as f64;
             let waiting = ((pinned * shared + (1.0 - pinned) * on_cores) / bytes).max(misses / host.ram);
             waiting + STAGED_ADMISSIONS * (1.0 - pinned) * misses / host.staging
         });
-        let following =
-            (UNPINNED_GAIN + (1.0 - UNPINNED_GAIN) * pinned_misses(host)) * card.link / (card.link + HALF_GAIN_LINK);
+        let following = (UNPINNED_GAIN + (1.0 - UNPINNED_GAIN) * pinned) * card.link / (card.link + HALF_GAIN_LINK);
         let odds = PROMPT_ODDS + following * (DECODE_ODDS - PROMPT_ODDS);
-        let over_link = shares.map(|it| pinned_misses(host) * it as f64);
+        let over_link = shares.map(|it| pinned * it as f64);
         let alone = Self { odds, used: used.min(MOST_USED), seconds_per_byte, over_link, guessing };
         host.peer.map_or(alone, |peer| alone.with_peer(&peer, bytes, work.expert_weights / work.experts.max(1.0)))
     }
@@ -175,17 +175,17 @@ impl DecodeMisses {
             return [hits, 0.0, 0.0];
         }
         let [wait, over_link] = self.unforeseen(1.0 - hits, expert_bytes);
-        let Some(Guessing { link, ram, pinned }) = self.guessing else { return [hits, wait, over_link / misses] };
+        let Some(Guessing { link, ram, copyable }) = self.guessing else { return [hits, wait, over_link / misses] };
 
         // With a share x of the guesses copied, the wait falls by x `gain`, and the link works for x `copies`.
-        let foreseen = USUAL_CHANCE * pinned;
+        let foreseen = USUAL_CHANCE * copyable;
         let [least_wait, least_over_link] = self.unforeseen((1.0 - hits) * (1.0 - foreseen), expert_bytes);
         let (gain, copy) = (wait - least_wait, expert_bytes / link);
         let free = (busy + wait - IDLE_COPY * copy).max(0.0);
         // Layers differ, so some leave the link idle before all have their copies.
-        let x = (1.0 + ((pinned * misses * copy + gain) / free.max(f64::MIN_POSITIVE)).powi(3)).cbrt().recip();
+        let x = (1.0 + ((copyable * misses * copy + gain) / free.max(f64::MIN_POSITIVE)).powi(3)).cbrt().recip();
         let wait =
-            (wait - x * gain).max(misses * expert_bytes / ram - busy) + GUESS_SECONDS * (pinned * misses).min(1.0);
+            (wait - x * gain).max(misses * expert_bytes / ram - busy) + GUESS_SECONDS * (copyable * misses).min(1.0);
         [hits, wait, x * foreseen + (over_link + x * (least_over_link - over_link)) / misses]
     }
 
@@ -237,7 +237,7 @@ impl PromptMisses {
             used,
             further_uses,
             costs,
-            unpinned: (1.0 - host.pinned).powf(1.0 + (PINNING_POWER - 1.0) * rows / (rows + HALF_PINNING_ROWS)),
+            unpinned: unpinned_misses(host, rows / (rows + HALF_PINNING_ROWS)),
             return_seconds: ROW_TRAFFIC * own_rows * work.use_bytes / 2.0 / work.expert_layers / link,
             ram_seconds: (work.expert_bytes / work.experts + core_uses * use_bytes) / host.ram,
         }
