@@ -153,7 +153,7 @@ impl Tier {
         each.max().unwrap_or(0)
     }
 
-    /// Opens the layer's end. Lists the guesses that leave room for what the layer's `uses` may want besides, and
+    /// Opens the layer's end. Lists the guesses that leave room for what the layer's `rows` may want besides, and
     /// sends those that should arrive within `seconds`, as far as that needs no cores. Some pinned ones are held back to
     /// fill the gaps between the staged ones, if the link has enough for as long as the cores run their own experts.
     pub(super) fn stage_guesses(
@@ -161,15 +161,16 @@ impl Tier {
         cache: &Cache,
         link: &mut Link,
         layer: usize,
-        uses: usize,
+        rows: usize,
         seconds: f64,
     ) -> Result<()> {
         self.rank_guesses(cache, layer);
+        let uses = rows * self.used(layer);
         let room = self.staging.bytes() / cache.shapes[layer].bytes_each;
         let spare = if room >= cache.missing(layer).count() { room } else { room.saturating_sub(uses) };
         self.ranking.truncate(spare.min(uses));
-        let (expected, rows) = (self.guesses(layer, seconds, self.store.unpinned_share()), uses / self.used(layer));
-        let least_uses = self.least_staged_uses(layer, rows).filter(|_| expected > 0).unwrap_or(u32::MAX);
+        let expected = self.guesses(layer, seconds, self.store.unpinned_share());
+        let least_uses = if expected > 0 { self.least_staged_uses(layer, rows) } else { None }.unwrap_or(u32::MAX);
         let (costs, staging) = (self.span_costs_lately(layer), &mut self.staging);
         staging.batch = expected / WINDOW_BATCHES;
         let (due, mut due_pinned) = (self.ranking.len().min(expected - staging.batch), 0);

@@ -109,7 +109,7 @@ impl Tier {
         next: Option<NextLayer>,
     ) -> Result<()> {
         let SpanLayer { queue, block, wiring, span, .. } = own;
-        let (layer, uses) = (wiring.layer, span.rows * block.used);
+        let layer = wiring.layer;
         let looks_ahead = next.is_some_and(|next| next.leaves_link_free);
         let may_cut = looks_ahead && next.is_some_and(|next| next.mixer_follows);
         let chunks = Vec::from_iter(span.chunks(chunk));
@@ -156,7 +156,7 @@ impl Tier {
         flush(&queue.stream)?;
         if looks_ahead {
             self.streaming.guessed_ahead = Some(layer + 1);
-            self.open_window(cache, link, layer + 1, uses)?;
+            self.open_window(cache, link, layer + 1, span.rows)?;
         }
         self.run_part(own, Part::Early)?;
         block.combine(queue, &last, wiring)?;
@@ -189,7 +189,7 @@ impl Tier {
         block.begin(queue, first)?;
         flush(&queue.stream)?;
         if self.streaming.guessed_ahead.take() != Some(layer) {
-            self.open_window(cache, link, layer, uses)?;
+            self.open_window(cache, link, layer, span.rows)?;
         }
         while self.staging.can_top_up() && !self.streaming.routed.is_done()? {
             self.top_up(cache, link, layer)?;
@@ -209,9 +209,9 @@ impl Tier {
     }
 
     /// Starts the time in which the link guesses for a layer.
-    fn open_window(&mut self, cache: &Cache, link: &mut Link, layer: usize, uses: usize) -> Result<()> {
+    fn open_window(&mut self, cache: &Cache, link: &mut Link, layer: usize, rows: usize) -> Result<()> {
         self.streaming.freed.record(&link.stream)?;
         let share = if self.streaming.has_products { 1.0 } else { 1.0 - PRODUCTS_SHARE };
-        self.stage_guesses(cache, link, layer, uses, share * self.streaming.window_seconds[self.kind(layer)])
+        self.stage_guesses(cache, link, layer, rows, share * self.streaming.window_seconds[self.kind(layer)])
     }
 }
