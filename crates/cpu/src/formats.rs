@@ -14,12 +14,14 @@ pub mod nibbles;
 #[cfg(target_arch = "x86_64")]
 pub mod pairs;
 mod small_blocks;
+mod ternary;
 
 pub use books::*;
 use esker_quant::Format;
 pub use fields::{Blocks, BookRows, Codes, Rows, WorkedRows};
 pub use k_quants::*;
 pub use small_blocks::*;
+pub use ternary::*;
 
 use crate::simd::Simd;
 
@@ -58,20 +60,23 @@ pub trait Decoder {
     fn codes<S: Simd>(codes: Codes<'_, S>) -> S::Ints;
 }
 
-/// Evaluates `$tuned` with `$decoder` as the format's decoder, or `$otherwise` if it has none.
+/// Evaluates `$tuned` with `$decoder` as the format's decoder, or `$otherwise` for floats. No quantised format may go
+/// without one, since a card sends its inputs only as 8-bit blocks.
 macro_rules! with_decoder {
     ($format:expr, $decoder:ident => $tuned:expr, $otherwise:expr) => {
-        $crate::formats::with_decoder!(@match $format, $decoder, $tuned, $otherwise,
-            Q8_0 Q4_0 Q5_0 Q5_1 Q2_0 IQ4_NL MXFP4 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_XS
-            IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S)
+        $crate::formats::with_decoder!(@match $format, $decoder, $tuned,
+            esker_quant::Format::F32 | esker_quant::Format::F16 | esker_quant::Format::BF16
+                | esker_quant::Format::F8_E4M3 => $otherwise,
+            Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q1_0 Q2_0 IQ4_NL MXFP4 NVFP4 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_XS TQ1_0 TQ2_0
+            IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S)
     };
-    (@match $format:expr, $decoder:ident, $tuned:expr, $otherwise:expr, $($name:ident)*) => {
+    (@match $format:expr, $decoder:ident, $tuned:expr, $others:pat => $otherwise:expr, $($name:ident)*) => {
         match $format {
             $(esker_quant::Format::$name => {
                 type $decoder = $crate::formats::$name;
                 $tuned
             })*
-            _ => $otherwise,
+            $others => $otherwise,
         }
     };
 }

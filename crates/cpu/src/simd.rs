@@ -73,6 +73,8 @@ pub trait Simd: Copy + 'static {
     fn shift_left(self, a: Self::Ints, bits: Self::Ints) -> Self::Ints;
     fn shift_right(self, a: Self::Ints, bits: Self::Ints) -> Self::Ints;
     fn add_ints(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    /// The low 16 bits of the products of 16-bit values.
+    fn mul_shorts(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn add_bytes(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     /// Each byte of `indices` picks one of its quad's 16 bytes in `table`, or 0 if its top bit is set.
     fn lookup(self, table: Self::Ints, indices: Self::Ints) -> Self::Ints;

@@ -5,12 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use esker_device::conformance::{Answers, Formats, Schedule, Shape};
-use esker_device::reference::{feed_forward, sampling};
+use esker_device::reference::sampling;
 use esker_device::{
-    Adjustment, Capacity, Cores, Device, Draw, Error, ExpertJob, Input, KvType, Misses, Op, PageId, Rows, StateId,
-    Step, forward,
+    Adjustment, Capacity, Cores, Device, Draw, Error, Input, KvType, Op, PageId, StateId, Step, forward,
 };
-use esker_model::{FeedForward, Model};
+use esker_model::Model;
 use esker_quant::{Format, Random};
 
 use crate::simd::Level;
@@ -125,61 +124,6 @@ fn decode_steps_allocate_nothing() {
     });
     assert!(preparing.count_total > 0, "the allocator is not counting");
     assert_eq!(running.count_total, 0);
-}
-
-#[test]
-fn missed_experts_match_the_reference() {
-    let model = Shape::SMALL_HYBRID.build(Formats::PUBLISHED, 5);
-    let FeedForward::Experts(layer) = &model.layers[0].ffn else { panic!("the shape has experts") };
-    let stacks = [&layer.gate, &layer.up, &layer.down];
-    let weights: Vec<u8> = (0..layer.count()).flat_map(|e| stacks.map(|stack| stack.expert(e)).concat()).collect();
-    let (width, mut random) = (model.width, Random::new(6));
-    let x = random.values(40 * width, 1.0);
-    for (level, counts) in Level::all().into_iter().flat_map(|level| [(level, &[1][..]), (level, &[3, 0, 300, 17])]) {
-        let (mut jobs, mut inputs, mut expected) = (Vec::new(), Vec::new(), Vec::new());
-        for (index, count) in counts.iter().enumerate() {
-            let expert = layer.count() - 1 - index;
-            jobs.push(ExpertJob { offset: expert * layer.expert_bytes(), uses: inputs.len()..inputs.len() + count });
-            for row in (0..*count).map(|_| random.below(40)) {
-                inputs.push(row as u32);
-                expected.extend(feed_forward::expert(layer, expert, &x[row * width..][..width]));
-            }
-        }
-        let mut out = vec![f32::NAN; expected.len()];
-        workers(3, level).run_experts(
-            &Misses { layer, weights: &weights, jobs: &jobs, inputs: &inputs, x: Rows::Floats(&x) },
-            &mut out,
-        );
-        for (out, expected) in out.chunks(width).zip(expected.chunks(width)) {
-            let error: f32 = out.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
-            let share = (error / expected.iter().map(|b| b * b).sum::<f32>()).sqrt();
-            assert!(share < 0.03, "{level:?}: {share}");
-        }
-    }
-}
-
-#[test]
-fn experts_that_were_expected_get_the_same_bits() {
-    // The down matrix's rows end within a span.
-    let formats = Formats { gate_up: Format::IQ2_S, down: Format::IQ4_NL, ..Formats::PUBLISHED };
-    let model = Shape { feed_forward: 160, ..Shape::SMALL_HYBRID }.build(formats, 5);
-    let FeedForward::Experts(layer) = &model.layers[0].ffn else { panic!("the shape has experts") };
-    let weights: Vec<u8> =
-        (0..2).flat_map(|e| [&layer.gate, &layer.up, &layer.down].map(|it| it.expert(e)).concat()).collect();
-    let jobs = [ExpertJob { offset: 0, uses: 0..1 }, ExpertJob { offset: layer.expert_bytes(), uses: 1..4 }];
-    let x = &Random::new(6).values(3 * model.width, 1.0);
-    let misses = Misses { layer, weights: &weights, jobs: &jobs, inputs: &[1, 0, 1, 2], x: Rows::Floats(x) };
-    for (level, threads) in Level::all().into_iter().flat_map(|level| [1, 2, 4, 8].map(|threads| (level, threads))) {
-        let (workers, [mut cold, mut warm]) =
-            (workers(threads, level), [(); 2].map(|()| vec![f32::NAN; 4 * model.width]));
-        workers.run_experts(&misses, &mut cold);
-        workers.run_experts(&Misses { inputs: &[2, 2, 0, 1], ..misses }, &mut warm);
-        // SAFETY: the weights outlive the workers.
-        unsafe { workers.expect(layer, &mut weights.chunks(layer.expert_bytes()).skip(1)) };
-        (0..threads - 1).for_each(|helper| (0..4 * helper + 1).for_each(|_| _ = workers.warming.advance(helper)));
-        workers.run_experts(&misses, &mut warm);
-        assert!(cold == warm, "{level:?} on {threads} threads");
-    }
 }
 
 #[test]

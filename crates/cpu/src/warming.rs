@@ -206,8 +206,10 @@ mod tests {
 
     #[test]
     fn a_helper_prepares_its_own_rows_of_the_last_two_lists_in_order_and_gets_the_same_bits() {
-        let tuned = Format::ALL.iter().copied().filter(|&format| prepared::row_lines(format, 256).is_some());
-        for (format, level) in tuned.flat_map(|format| Level::all_for_books().into_iter().map(move |it| (format, it))) {
+        let quantised = Format::ALL.iter().copied().filter(|format| !format.is_float());
+        for (format, level) in
+            quantised.flat_map(|format| Level::all_for_books().into_iter().map(move |it| (format, it)))
+        {
             let model = Shape::SMALL_MOE.build(Formats { gate_up: format, ..Formats::PUBLISHED }, 1);
             let FeedForward::Experts(layer) = &model.layers[0].ffn else { panic!("the shape has experts") };
             let (rows, cols) = (layer.gate.rows, layer.gate.cols);

@@ -1,5 +1,8 @@
 //! The processor's cores as one resource, for the CPU device and for cards that leave experts and attention to them.
 
+#[cfg(test)]
+mod tests;
+
 use std::sync::{Arc, Mutex};
 
 use esker_device::{Cores, Error, Misses, PageBlocks, ROUNDED_BLOCK, Result, RowForm, Rows};

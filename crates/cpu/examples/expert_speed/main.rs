@@ -25,14 +25,6 @@ const FLASH_NEXT: [usize; 2] = [2560, 640];
 const POOL_BYTES: usize = 1 << 30;
 const PROMPT_ROWS: usize = 32;
 
-const FORMATS: [Format; 19] = {
-    use Format::*;
-    [
-        Q8_0, Q6_K, Q5_1, Q5_K, Q5_0, Q4_K, Q4_0, IQ4_NL, IQ4_XS, MXFP4, Q3_K, IQ3_S, IQ3_XXS, Q2_K, IQ2_S, IQ2_XS,
-        Q2_0, IQ2_XXS, IQ1_M,
-    ]
-};
-
 fn main() -> Result<(), Box<dyn Error>> {
     let mut arguments = std::env::args().skip(1);
     let threads = arguments.next().map(|text| text.parse()).transpose()?;
@@ -53,7 +45,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         .map(|format| (format!("Flash-Next: {format}, IQ4_NL"), layer_of(FLASH_NEXT, format, Format::IQ4_NL)));
     let mixed = [("Qwen3.6: Q4_K, Q5_K".to_owned(), layer_of(QWEN36, Format::Q4_K, Format::Q5_K)), first, second];
     let mut span_lines = Vec::new();
-    for (name, layer) in FORMATS.map(|it| (it.to_string(), layer_of(QWEN36, it, it))).into_iter().chain(mixed) {
+    let quantised = Format::ALL.iter().filter(|it| !it.is_float());
+    for (name, layer) in quantised.map(|&it| (it.to_string(), layer_of(QWEN36, it, it))).chain(mixed) {
         let expert =
             [&layer.gate, &layer.up, &layer.down].map(|it| random_rows(it.format, it.rows, it.cols, 0.02, 2)).concat();
         let places: Vec<_> = pool.chunks_exact_mut(expert.len()).map(Mutex::new).collect();

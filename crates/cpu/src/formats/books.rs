@@ -244,3 +244,41 @@ impl Decoder for IQ1_M {
         c.s.xor(c.look_up(&IQ1_EIGHTHS, Rows::Worked), c.flags())
     }
 }
+
+/// `d q:32 w:16`. A block's word has three more bits for each row, three for its scale, and the sign of its δ.
+pub struct IQ1_S;
+
+impl Decoder for IQ1_S {
+    const FORMAT: Format = Format::IQ1_S;
+    const MAX_CODE: usize = IQ1_M::MAX_CODE;
+    const MAGNITUDES: &[u8] = IQ1_M::MAGNITUDES;
+
+    #[inline(always)]
+    fn scales<S: Simd>(b: Blocks<'_, S>, _: usize) -> Scales<S> {
+        let scale = b.moved(b.s.widen_shorts(&b.span[34..]), -12, 7);
+        b.centred(b.affine(b.halves(|_| 0), scale, 0.25, 0.125), Self::CENTRE)
+    }
+
+    #[inline(always)]
+    fn book_rows<S: Simd>(b: Blocks<'_, S>, rows: &mut BookRows) {
+        let s = b.s;
+        rows.set(
+            s,
+            32,
+            11,
+            #[inline(always)]
+            |eighth| {
+                let words = s.splat_int(b.read(34 + 4 * eighth));
+                let top = s.shift_right(words, s.ints(|lane| (16 * (lane / 4) + 3 * (lane % 4)) as u32));
+                b.join(s.widen_bytes(&b.span[2 + 8 * eighth..]), top, 8)
+            },
+        );
+    }
+
+    #[inline(always)]
+    fn codes<S: Simd>(c: Codes<'_, S>) -> S::Ints {
+        let s = c.s;
+        let signs = c.each_group(c.field(c.bytes(|_| 34), |_| 7, 1, 1), |block, _| 2 * block + 1);
+        s.xor(c.look_up(&IQ1_EIGHTHS, Rows::Worked), signs)
+    }
+}

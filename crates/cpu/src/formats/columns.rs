@@ -141,7 +141,7 @@ pub trait HasColumns: Decoder {
 /// As `with_decoder!`, for the formats that have columns.
 macro_rules! with_columns {
     ($format:expr, $decoder:ident => $tuned:expr, $otherwise:expr) => {
-        $crate::formats::with_decoder!(@match $format, $decoder, $tuned, $otherwise, Q8_0 Q4_0 IQ4_NL Q4_K Q5_K Q6_K IQ4_XS)
+        $crate::formats::with_decoder!(@match $format, $decoder, $tuned, _ => $otherwise, Q8_0 Q4_0 IQ4_NL Q4_K Q5_K Q6_K IQ4_XS)
     };
 }
 pub(crate) use with_columns;

@@ -53,7 +53,7 @@ pub trait HasNibbles: Decoder {
 /// As `with_decoder!`, for the formats that have nibbles.
 macro_rules! with_nibbles {
     ($format:expr, $decoder:ident => $tuned:expr, $otherwise:expr) => {
-        $crate::formats::with_decoder!(@match $format, $decoder, $tuned, $otherwise, IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S)
+        $crate::formats::with_decoder!(@match $format, $decoder, $tuned, _ => $otherwise, IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S)
     };
 }
 pub(crate) use with_nibbles;

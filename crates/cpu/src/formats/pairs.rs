@@ -26,7 +26,7 @@ pub trait HasPairs: Decoder {
 /// As `with_decoder!`, for the formats that have pairs.
 macro_rules! with_pairs {
     ($format:expr, $decoder:ident => $tuned:expr, $otherwise:expr) => {
-        $crate::formats::with_decoder!(@match $format, $decoder, $tuned, $otherwise, Q4_K Q5_K)
+        $crate::formats::with_decoder!(@match $format, $decoder, $tuned, _ => $otherwise, Q4_K Q5_K)
     };
 }
 pub(crate) use with_pairs;

@@ -1,4 +1,4 @@
-//! Formats with blocks of 32 or 64 values.
+//! Formats with blocks of 32 to 128 values.
 
 use esker_quant::{Format, books};
 
@@ -40,6 +40,24 @@ impl Decoder for Q4_0 {
     #[inline(always)]
     fn codes<S: Simd>(c: Codes<'_, S>) -> S::Ints {
         c.nibbles(|block| 18 * block + 2)
+    }
+}
+
+/// `d m q:16`
+pub struct Q4_1;
+
+impl Decoder for Q4_1 {
+    const FORMAT: Format = Format::Q4_1;
+    const MAX_CODE: usize = 15;
+
+    #[inline(always)]
+    fn scales<S: Simd>(b: Blocks<'_, S>, _: usize) -> Scales<S> {
+        Scales { scale: b.halves(|block| 20 * block), offset: b.halves(|block| 20 * block + 2) }
+    }
+
+    #[inline(always)]
+    fn codes<S: Simd>(c: Codes<'_, S>) -> S::Ints {
+        c.nibbles(|block| 20 * block + 4)
     }
 }
 
@@ -85,6 +103,26 @@ impl Decoder for Q5_1 {
     #[inline(always)]
     fn codes<S: Simd>(c: Codes<'_, S>) -> S::Ints {
         five_bits(c, 24)
+    }
+}
+
+/// `d q:16` for 128 values, a sign for each.
+pub struct Q1_0;
+
+impl Decoder for Q1_0 {
+    const FORMAT: Format = Format::Q1_0;
+    const MAX_CODE: usize = 2;
+    const CENTRE: u8 = 1;
+
+    #[inline(always)]
+    fn scales<S: Simd>(b: Blocks<'_, S>, _: usize) -> Scales<S> {
+        b.centred(b.halves(|block| 18 * (block / 4)), Self::CENTRE)
+    }
+
+    #[inline(always)]
+    fn codes<S: Simd>(c: Codes<'_, S>) -> S::Ints {
+        let signs = c.each_group(c.bytes(|block| 18 * (block / 4) + 2), |block, group| 4 * (block % 4) + group);
+        c.s.byte_where(2, signs, c.own_bits())
     }
 }
 
@@ -150,5 +188,40 @@ impl Decoder for MXFP4 {
     #[inline(always)]
     fn codes<S: Simd>(c: Codes<'_, S>) -> S::Ints {
         c.levels(&books::FP4_DOUBLED, c.nibbles(|block| 17 * block + 1), 12)
+    }
+}
+
+/// `e:4 q:32` for 64 values. Each 16 have a scale and eight bytes, whose low nibbles come first.
+pub struct NVFP4;
+
+impl Decoder for NVFP4 {
+    const FORMAT: Format = Format::NVFP4;
+    const MAX_CODE: usize = 24;
+    const CENTRE: u8 = 12;
+    const HALF_SCALES: bool = true;
+
+    #[inline(always)]
+    fn scales<S: Simd>(b: Blocks<'_, S>, half: usize) -> Scales<S> {
+        /// An E4M3's seven bits as an F16, which is then 2⁸ times too small. The byte 127 counts as 0.
+        static HALVES: [u16; 256] = {
+            let (mut halves, mut byte) = ([0; 256], 0);
+            while byte < 256 {
+                halves[byte] = if byte == 127 { 0 } else { (byte as u16 & 127) << 7 };
+                byte += 1;
+            }
+            halves
+        };
+        let s = b.s;
+        let small = s.halves(|block| HALVES[usize::from(b.span[36 * (block / 2) + 2 * (block % 2) + half])]);
+        b.centred(s.mul(small, s.splat(128.0)), Self::CENTRE)
+    }
+
+    #[inline(always)]
+    fn codes<S: Simd>(c: Codes<'_, S>) -> S::Ints {
+        let s = c.s;
+        let eight_bytes = c.each_lane(|_, lane| 0x0302_0100 + 0x0404_0404 * (2 * c.half + lane % 2));
+        let twice = s.lookup(c.bytes(|block| 36 * (block / 2) + 4 + 16 * (block % 2)), eight_bytes);
+        let nibbles = s.and(s.shift_right(twice, c.each_lane(|_, lane| 4 * (lane / 2))), s.splat_byte(15));
+        c.levels(&books::FP4_DOUBLED, nibbles, Self::CENTRE)
     }
 }

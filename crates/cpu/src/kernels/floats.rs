@@ -92,7 +92,7 @@ pub unsafe fn tile<S: Simd, E: Element, const INPUTS: usize, const PREFETCH: boo
     out
 }
 
-/// Also takes the formats that have no tuned decoder, by decoding a few rows at a time into `unpacked`.
+/// F8_E4M3 is widened a few rows at a time, into `unpacked`.
 ///
 /// # Safety
 /// As for `Product::run`, whose checks have passed.

@@ -51,7 +51,7 @@ impl<D: Decoder> Kept<D> {
     };
 }
 
-/// Of a prepared row. `None` for a format that has no tuned decoder.
+/// Of a prepared row. `None` for floats.
 pub fn row_lines(format: Format, cols: usize) -> Option<usize> {
     with_decoder!(format, D => Some(spans_in(cols) * Kept::<D>::LINES), None)
 }

@@ -4,7 +4,6 @@ use esker_device::reference::math::product_of_bytes;
 use esker_quant::{Format, Random, random_rows};
 
 use super::{Operand, Product, Regime, Span, UNPACKED_BYTES, Weights, spans_in};
-use crate::formats::with_decoder;
 use crate::memory::{Buffer, Grid};
 use crate::simd::Level;
 
@@ -30,11 +29,7 @@ fn multiply(level: Level, weights: Weights<'_>, x: &[f32]) -> (Vec<f32>, Vec<f32
         (0..count).for_each(|row| operand.quantize(level, row, 0..cols));
         product.run(level, Regime::of(count), &mut Buffer::new(UNPACKED_BYTES).unwrap());
     }
-    (out, if is_tuned(weights.format) { rounded(&spans, cols) } else { x.to_vec() })
-}
-
-fn is_tuned(format: Format) -> bool {
-    with_decoder!(format, _Decoder => true, false)
+    (out, if weights.format.is_float() { x.to_vec() } else { rounded(&spans, cols) })
 }
 
 /// With the rounding of the inputs taken out, only the order of float sums is left to differ.
@@ -68,7 +63,7 @@ fn products_match_the_reference_at_real_shapes() {
 #[test]
 fn sums_do_not_saturate() {
     let (rows, cols) = (257, 256);
-    for &format in Format::ALL.iter().filter(|&&format| is_tuned(format)) {
+    for &format in Format::ALL.iter().filter(|format| !format.is_float()) {
         let mut data: Vec<u8> = (0..rows).flat_map(|row| vec![row as u8; format.row_bytes(cols)]).collect();
         let mut decoded = vec![0.0; cols];
         for row in data.chunks_mut(format.row_bytes(cols)) {

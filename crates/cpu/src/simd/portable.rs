@@ -63,6 +63,7 @@ impl<const N: usize> Simd for Portable<N> {
         shift_left: u32 = u32::wrapping_shl;
         shift_right: u32 = u32::wrapping_shr;
         add_ints: u32 = u32::wrapping_add;
+        mul_shorts: u32 = |a: u32, b: u32| a.wrapping_mul(b) & 0xffff | (a >> 16).wrapping_mul(b & 0xffff_0000);
         add: f32 = |a, b| a + b;
         sub: f32 = |a, b| a - b;
         mul: f32 = |a, b| a * b;

@@ -46,6 +46,7 @@ fn results<S: Simd>(s: S, seed: u64) -> Vec<(&'static str, Vec<u8>)> {
         s.shift_left(i[0], counts),
         s.shift_right(i[0], counts),
         s.add_ints(i[0], i[1]),
+        s.mul_shorts(i[0], i[1]),
         s.lookup(i[0], i[1]),
         s.signed(bytes[0], i[0], &[random.bits(), seed.wrapping_mul(0x9e37_79b9_7f4a_7c15)], 4 * S::LANES),
         s.byte_where(bytes[0], i[1], bits),

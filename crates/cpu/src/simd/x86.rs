@@ -140,7 +140,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
 
     binary!(__m256i: and = _mm256_and_si256, or = _mm256_or_si256, xor = _mm256_xor_si256);
     binary!(__m256i: shift_left = _mm256_sllv_epi32, shift_right = _mm256_srlv_epi32);
-    binary!(__m256i: add_ints = _mm256_add_epi32, add_bytes = _mm256_add_epi8);
+    binary!(__m256i: add_ints = _mm256_add_epi32, add_bytes = _mm256_add_epi8, mul_shorts = _mm256_mullo_epi16);
     binary!(__m256: add = _mm256_add_ps, sub = _mm256_sub_ps, mul = _mm256_mul_ps, div = _mm256_div_ps);
     binary!(__m256: min = _mm256_min_ps, max = _mm256_max_ps);
 
@@ -358,7 +358,7 @@ impl Simd for Avx512 {
 
     binary!(__m512i: and = _mm512_and_si512, or = _mm512_or_si512, xor = _mm512_xor_si512);
     binary!(__m512i: shift_left = _mm512_sllv_epi32, shift_right = _mm512_srlv_epi32);
-    binary!(__m512i: add_ints = _mm512_add_epi32, add_bytes = _mm512_add_epi8);
+    binary!(__m512i: add_ints = _mm512_add_epi32, add_bytes = _mm512_add_epi8, mul_shorts = _mm512_mullo_epi16);
     binary!(__m512: add = _mm512_add_ps, sub = _mm512_sub_ps, mul = _mm512_mul_ps, div = _mm512_div_ps);
     binary!(__m512: min = _mm512_min_ps, max = _mm512_max_ps);
 
