@@ -9,7 +9,7 @@ use std::arch::x86_64::{__m512, __m512i};
 use bytemuck::{Pod, Zeroable, must_cast, pod_read_unaligned};
 use esker_quant::books;
 
-use super::{Decoder, IQ1_M, IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS};
+use super::{Decoder, IQ1_M, IQ1_S, IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS};
 use crate::simd::{Simd, Vbmi, table, unroll};
 
 type Pair<'a> = [&'a [u8]; 2];
@@ -53,7 +53,8 @@ pub trait HasNibbles: Decoder {
 /// As `with_decoder!`, for the formats that have nibbles.
 macro_rules! with_nibbles {
     ($format:expr, $decoder:ident => $tuned:expr, $otherwise:expr) => {
-        $crate::formats::with_decoder!(@match $format, $decoder, $tuned, _ => $otherwise, IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S)
+        $crate::formats::with_decoder!(@match $format, $decoder, $tuned, _ => $otherwise,
+            IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S)
     };
 }
 pub(crate) use with_nibbles;
@@ -214,6 +215,12 @@ fn deal(v: Vbmi, spans: Pair, start: usize) -> __m512i {
     v.lanes_of_two(load_both(v, spans, start, 32), table!([u32; 16], lane => 16 * dealt(lane).0 + dealt(lane).1))
 }
 
+/// Two bytes for each block from `start` on. Both lanes of a pair have those of both its blocks.
+#[inline(always)]
+fn deal_words(v: Vbmi, spans: Pair, start: usize) -> __m512i {
+    v.lanes_of_two(load_both(v, spans, start, 16), table!([u32; 16], lane => 16 * dealt(lane).0 + lane / 4))
+}
+
 /// From a lane for each block, with seven bits for each of its groups.
 #[inline(always)]
 fn spread_sevens(v: Vbmi, words: __m512i) -> __m512i {
@@ -355,6 +362,15 @@ impl HasNibbles for IQ3_S {
     }
 }
 
+/// From each row's `low` byte, and its other three bits in bits 4 to 6 of `high`.
+#[inline(always)]
+fn iq1_levels(v: Vbmi, low: __m512i, high: __m512i) -> [[__m512i; 2]; 2] {
+    static BOOK: Planes<2048> = Planes::of(&books::IQ1_S, &[u8::MAX, 0, 1]);
+    let (s, mut masks) = (v.wide(), [0; 3]);
+    unroll!(BIT in [0, 1, 2] { masks[BIT] = v.top_bits(s.shift_left(high, s.splat_int(3 - BIT as u32))) });
+    BOOK.levels(v, low, masks)
+}
+
 /// Its sign is that of a group's δ.
 impl HasNibbles for IQ1_M {
     const CODES: [[u8; 8]; 2] = [[2, 10, 18, 0, 0, 0, 0, 0], [0, 8, 16, 0, 0, 0, 0, 0]];
@@ -374,17 +390,35 @@ impl HasNibbles for IQ1_M {
 
     #[inline(always)]
     fn levels(v: Vbmi, spans: Pair) -> [[__m512i; 2]; 2] {
-        static BOOK: Planes<2048> = Planes::of(&books::IQ1_S, &[u8::MAX, 0, 1]);
-        let (s, high, mut masks) = (v.wide(), Self::signs(v, spans), [0; 3]);
-        unroll!(BIT in [0, 1, 2] { masks[BIT] = v.top_bits(s.shift_left(high, s.splat_int(3 - BIT as u32))) });
-        BOOK.levels(v, deal(v, spans, 0), masks)
+        iq1_levels(v, deal(v, spans, 0), Self::signs(v, spans))
     }
 
     /// The high nibble of each byte is its group's.
     #[inline(always)]
     fn signs(v: Vbmi, spans: Pair) -> __m512i {
-        let words =
-            v.lanes_of_two(load_both(v, spans, 32, 16), table!([u32; 16], lane => 16 * dealt(lane).0 + lane / 4));
-        v.bit_fields(words, table!([u8; 64], at => at % 8 * 4 + 60))
+        v.bit_fields(deal_words(v, spans, 32), table!([u8; 64], at => at % 8 * 4 + 60))
+    }
+}
+
+impl HasNibbles for IQ1_S {
+    const CODES: [[u8; 8]; 2] = <IQ1_M as HasNibbles>::CODES;
+    const SIGN_BITS: [u8; 8] = IQ1_M::SIGN_BITS;
+    const FACTORS: [f32; 16] = IQ1_M::FACTORS;
+    const SCALE_BYTES: [usize; 2] = [34, 16];
+
+    #[inline(always)]
+    fn scale_bit(half: usize) -> usize {
+        8 * 34 + half / 2 * 16 + 12
+    }
+
+    #[inline(always)]
+    fn levels(v: Vbmi, spans: Pair) -> [[__m512i; 2]; 2] {
+        let high = v.bit_fields(deal_words(v, spans, 34), table!([u8; 64], at => at / 4 % 2 * 16 + at % 4 * 3 + 60));
+        iq1_levels(v, deal(v, spans, 2), high)
+    }
+
+    #[inline(always)]
+    fn signs(v: Vbmi, spans: Pair) -> __m512i {
+        v.bit_fields(deal_words(v, spans, 34), table!([u8; 64], at => at / 4 % 2 * 16 + 8))
     }
 }
