@@ -7,6 +7,7 @@ Parts, run in the order given. One that fails or runs out of time does not stop 
     answers     the tiny models' logits, read whole, in spans of 37 and singly, with all, some and no experts cached
     pictures    the same after one picture and after two, with the tower on the card
     kernels     every kernel against the reference, on this card's own path and on those of older cards
+    formats     every block format on each of those paths, with all experts cached and with the cores taking misses
     depth       sparse attention after 40,000 tokens, with its pages on the card, over the link and on the cores
     layers      each layer of an 8-layer stand-in against the reference
     bits        its logits with few experts cached and all misses over the link, against those with all cached
@@ -45,7 +46,7 @@ FIXTURES = BENCH.parent / "tests" / "fixtures"
 LOGIT_TOLERANCE = 0.05
 FORMATS = ["Q4_K", "Q5_K", "Q6_K", "Q8_0", "Q4_0", "F16", "BF16", "F32"]
 SANITIZERS = ["memcheck", "racecheck"]
-PARTS = ["answers", "pictures", "kernels", "depth", "layers", "bits", "sanitizer", "race"]
+PARTS = ["answers", "pictures", "kernels", "formats", "depth", "layers", "bits", "sanitizer", "race"]
 
 Verdict = tuple[bool, str]
 
@@ -196,6 +197,14 @@ class Round:
         }
         self.check("kernels", commands, judge_errors)
 
+    def formats(self) -> None:
+        def command(arch: str) -> Command:
+            path, shape = ([], "flash-next") if arch == "own" else (["--gpu-arch", arch], "small-hybrid")
+            shared = " ".join([*path, "--expert-cache 4 --pcie-frac 0.5"])
+            return self.check_command([shared], "--shapes", shape, "--short", *path)
+
+        self.check("formats", {f"path {arch}": command(arch) for arch in self.args.archs}, judge_errors)
+
     def depth(self) -> None:
         in_ram = [f"--kv-resident 1024 --expert-cache 4 --pcie-frac {share}" for share in (0, 0.5, 1)]
         shape = ["--shapes", "flash-next", "--formats", "F16", "--short", "--depth", "40000"]
@@ -335,7 +344,7 @@ def arguments() -> argparse.Namespace:
     option("--runs", nargs="+", choices=runs, help="only these runs of each row")
     option("--families", nargs="+", help="only these tiny models, such as qwen35moe")
     option("--formats", nargs="+", default=FORMATS, help="the block formats that `kernels` checks")
-    option("--archs", nargs="+", default=["own", "60", "75", "86"], help="the cards' paths that `kernels` checks")
+    option("--archs", nargs="+", default=["own", "60", "75", "86"], help="the cards' paths for `kernels` and `formats`")
     option("--old-shapes", help="only these shapes on the older cards' paths, as for `esker check --shapes`")
     option("--check-flags", default="", help="more flags for `esker check`, as --check-flags=--short")
     option("--gpus", default="0", help="as for esker")
