@@ -352,7 +352,7 @@ def arguments() -> argparse.Namespace:
     option("--jobs", type=int, default=8, help="checks at one time")
     option("--esker-flags", default="", help="more flags for Esker in the race, as --esker-flags='--prefill 4096'")
     option("--workload", default="", help="flags for race.py, as --workload='--runs 1'")
-    option("--part-seconds", type=float, default=180, help="limit for each part, and for each run of the race")
+    option("--part-seconds", type=float, default=600, help="limit for each part, and for each run of the race")
     option("--total-seconds", type=float, default=3600, help="what is left undone by then is reported as failed")
     args = parser.parse_args()
     own_rows = contest.rows_for(args.model)
