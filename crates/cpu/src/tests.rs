@@ -15,7 +15,7 @@ use esker_quant::{Format, Random};
 use crate::simd::Level;
 use crate::{Cpu, Isa, Workers};
 
-fn workers(threads: usize, level: Level) -> Arc<Workers> {
+pub fn workers(threads: usize, level: Level) -> Arc<Workers> {
     Workers::at_level(Some(threads), Isa::Portable, level).unwrap()
 }
 

@@ -1,22 +1,15 @@
 //! The experts that a card leaves to the cores, against the reference.
 
-use std::sync::Arc;
-
 use esker_device::conformance::{Formats, Shape, TOLERANCE};
 use esker_device::reference::feed_forward;
 use esker_device::{Cores, ExpertJob, Misses, ROUNDED_BLOCK, RowForm, Rows};
 use esker_model::{Experts, FeedForward, Model};
 use esker_quant::{Format, Random};
 
-use super::Workers;
-use crate::Isa;
 use crate::simd::Level;
+use crate::tests::workers;
 
 const ROWS: usize = 40;
-
-fn workers(threads: usize, level: Level) -> Arc<Workers> {
-    Workers::at_level(Some(threads), Isa::Portable, level).unwrap()
-}
 
 /// The first layer's experts, and their weights as a card's store keeps them.
 fn experts_of(model: &Model) -> (&Experts, Vec<u8>) {
